@@ -1,0 +1,30 @@
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+BUILD ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: env demo test lint
+
+env: $(READY)
+
+$(READY): environment.yml setup.cfg
+	@test -n "$(CONDA)" || { echo "Detectron2 comes from conda-forge. Install micromamba, mamba or conda" \
+	  "(see https://mamba.readthedocs.io), then run make again."; exit 1; }
+	rm -rf .venv
+	mkdir -p build
+	sed 's/- detectron2$$/- detectron2=*=$(BUILD)*/' environment.yml > build/environment.yml
+	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.venv" --file build/environment.yml
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[onnx]'
+	touch $@
+
+demo: $(READY)
+	rm -rf output/demo
+	$(BIN)/efpn demo --out output/demo
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,1 @@
+"""Config keys, and loading them safely."""

@@ -1,0 +1,75 @@
+"""Our config keys. docs/config.md describes them for users."""
+
+from detectron2.config import CfgNode
+
+CONFIG_VERSION = 1
+
+
+def add_efpn_config(cfg: CfgNode) -> None:
+    """Add our keys to a Detectron2 config. None of Detectron2's own values change.
+
+    Example:
+        >>> cfg = get_cfg()
+        >>> add_efpn_config(cfg)
+        >>> cfg.MODEL.BACKBONE.NAME = "build_efpn_backbone"
+    """
+    pyramid = cfg.MODEL.EFPN = CfgNode()
+    pyramid.IN_FEATURES = ["res2", "res3", "res4"]  # C2, C3, C4; they come out as p2, p3, p4
+    pyramid.OUT_CHANNELS = 256  # c
+    pyramid.NORM = "GN"  # "" for none
+    pyramid.MBDB = True  # False makes the laterals plain 1×1 convolutions
+    pyramid.ATTENTION = True
+    pyramid.BOTTOM_UP = True
+    pyramid.DILATIONS = [3, 2, 1]  # one MBDB branch each
+    pyramid.BRANCH_CHANNELS = 0  # 0: every branch reads all c channels; n: each gets its own n
+    pyramid.ATTENTION_REDUCTION = 16  # r
+
+    heads = cfg.MODEL.AERIAL_HEADS = CfgNode()
+    heads.ROI_CANONICAL_SIZE = 128  # RoIs this large pool from p4, half as large from p3
+    heads.MIN_OBJECTNESS = 0.0  # at test time, proposals under this probability skip the box head
+
+    guided = cfg.MODEL.GUIDED_ANCHORING = CfgNode()
+    guided.SIGMA = 8.0  # σ: a level's typical anchor is σ strides wide
+    guided.SHAPES_FROM_ANCHORS = False  # take σ and the sample shapes from MODEL.ANCHOR_GENERATOR
+    guided.CENTER_RATIO = 0.2
+    guided.IGNORE_RATIO = 0.5
+    guided.LOCATION_THRESHOLD = 0.01
+    guided.DEFORM_GROUPS = 4
+    guided.LOCATION_LOSS_WEIGHT = 1.0
+    guided.SHAPE_LOSS_WEIGHT = 1.0
+
+    ours = cfg.EFPN = CfgNode()
+    ours.VERSION = CONFIG_VERSION  # of these keys, for stored configs
+    ours.CLASSES = []  # empty: those of the training data
+    ours.PRECISION = "auto"  # or fp32, bf16, fp16
+    ours.BANDS = []  # the bands to read as red, green and blue, from 1; empty: as the file says
+    ours.CLUSTER_ANCHORS = False  # fit the anchors to the training boxes before the first step
+
+    tiles = ours.TILES = CfgNode()
+    tiles.SIZE = 1024
+    tiles.OVERLAP = 200  # G
+    tiles.MIN_VISIBLE = 0.7  # N: a smaller share of an object is ignored in training
+    tiles.ADAPTIVE_SCALE = True
+    tiles.BACKGROUND_SHARE = 0.1  # of training samples: empty tiles, or crops placed at random
+
+    crops = ours.CROPS = CfgNode()
+    crops.SIZE = 0  # above 0: train on crops around class-balanced objects, not on tiles
+    crops.ZOOM = [0.7, 1.4]
+
+    augment = ours.AUGMENT = CfgNode()
+    augment.QUARTER_TURNS = False  # all eight flips and turns, in place of INPUT.RANDOM_FLIP
+    augment.ROTATION = 0.0  # share of crops turned by an arbitrary angle
+    augment.COLOR = 0.0  # brightness, contrast and saturation vary by up to this share
+
+    solver = ours.SOLVER = CfgNode()
+    solver.OPTIMIZER = "SGD"  # or AdamW
+    solver.TRUNK_LR_FACTOR = 1.0
+    solver.MAX_GRADIENT_NORM = 0.0  # over all parameters together; 0 for no limit
+    solver.AVERAGE_DECAY = 0.0  # above 0: evaluate and save a moving average of the weights
+    solver.KEEP_CHECKPOINTS = 2
+
+    test = ours.TEST = CfgNode()
+    test.SCALES = [1.0]  # every scene is tiled at each of these
+    test.FLIP = False  # also detect on the mirrored tiles
+    test.BATCH = 0  # tiles at a time; 0 suits the device
+    test.PROTOCOL = ""  # dota-v1.0, dota-v1.5, voc or coco; empty: the dataset's own

@@ -1,0 +1,63 @@
+"""Progress bars, tables and log lines on the terminal."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+T = TypeVar("T")
+
+# No markup: class and file names are users' text.
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+class ConsoleHandler(logging.Handler):
+    """Prints through the shared console, so that lines appear above a running progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else None
+        console.print(record.getMessage(), style=style, soft_wrap=True)
+
+
+def show_log(level: int = logging.INFO) -> None:
+    logger = logging.getLogger("efpn_d2")
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, ConsoleHandler)]
+    logger.addHandler(ConsoleHandler(level))
+
+
+def progress_bar(visible: bool = True) -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=120,
+        disable=not (visible and console.is_terminal),
+    )
+
+
+def track(items: Iterable[T], description: str, total: int | None = None, visible: bool = True) -> Iterator[T]:
+    with progress_bar(visible) as bar:
+        yield from bar.track(items, total=total, description=description)
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A table with its first column aligned left and the others right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*map(str, row))
+    renderer = Console(markup=False, emoji=False, highlight=False, color_system=None, width=200)
+    with renderer.capture() as captured:
+        renderer.print(table)
+    return captured.get().rstrip("\n")

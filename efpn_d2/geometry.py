@@ -1,0 +1,66 @@
+"""Boxes and polygons as arrays.
+
+A box is (x0, y0, x1, y1), in pixels from the top left corner of the top left pixel.
+A polygon is four (x, y) corners.
+"""
+
+import numpy as np
+import shapely
+
+
+def bounds(polygons: np.ndarray) -> np.ndarray:
+    return np.concatenate([polygons.min(axis=1), polygons.max(axis=1)], axis=1)
+
+
+def corners(boxes: np.ndarray) -> np.ndarray:
+    return boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
+
+
+def sides(boxes: np.ndarray) -> np.ndarray:
+    return boxes[:, 2:] - boxes[:, :2]
+
+
+def area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]).clip(0) * (boxes[:, 3] - boxes[:, 1]).clip(0)
+
+
+def is_upright(polygons: np.ndarray) -> np.ndarray:
+    """Whether each polygon is simply a box."""
+    edges = polygons - np.roll(polygons, 1, axis=1)
+    return (edges == 0).any(axis=2).all(axis=1)
+
+
+def intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Row by row. Where two boxes do not meet, the result has no area."""
+    return np.hstack([np.maximum(first[:, :2], second[:, :2]), np.minimum(first[:, 2:], second[:, 2:])])
+
+
+def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Row by row."""
+    shared = area(intersection(first, second))
+    return shared / np.maximum(area(first) + area(second) - shared, 1e-12)
+
+
+def touching_pairs(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Indices (i, j) of each box in `first` and box in `second` that meet, in near-linear time."""
+    others = shapely.box(*second.T)
+    i, j = shapely.STRtree(others).query(others if first is second else shapely.box(*first.T))
+    return i, j
+
+
+def separate_groups(boxes: np.ndarray, groups: np.ndarray, spacing: float) -> np.ndarray:
+    """Move each group of boxes to a place of its own, so that one search finds pairs within groups only."""
+    row, column = np.divmod(groups, 1024)
+    return boxes + np.stack([column, row, column, row], axis=1) * float(spacing)
+
+
+def best_in_groups(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The index of the highest value in each group; the first, among equals."""
+    if len(groups) == 0:
+        return np.zeros(0, int)
+    order = np.argsort(groups, kind="stable")
+    ordered = values[order]
+    starts = np.diff(groups[order], prepend=groups.min() - 1) != 0
+    run = starts.cumsum() - 1
+    highest = np.flatnonzero(ordered == np.maximum.reduceat(ordered, np.flatnonzero(starts))[run])
+    return order[highest[np.diff(run[highest], prepend=-1) != 0]]

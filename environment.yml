@@ -1,0 +1,30 @@
+# `make env` builds .venv from this file, and adds the CPU or CUDA build of Detectron2.
+name: efpn_d2
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - detectron2
+  - pytorch
+  - torchvision
+  - numpy
+  - pillow
+  - shapely>=2
+  - rasterio
+  - scikit-learn
+  - pycocotools
+  - safetensors
+  - huggingface_hub
+  - matplotlib-base
+  - rich
+  - tensorboard
+  - pip
+  - setuptools
+  # Checks
+  - pytest
+  - hypothesis
+  - ruff
+  - mypy
+  - types-pyyaml
+  - timm

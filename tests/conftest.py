@@ -1,0 +1,61 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import tiny_config
+
+from efpn_d2 import Trainer
+from efpn_d2.cli import main
+from efpn_d2.data.synthetic import write_synthetic_dataset
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own cache and working folder, and sees the log however the last one left it."""
+    monkeypatch.setenv("EFPN_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("efpn_d2")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("DETECTRON2_DATASETS")
+    if not folder:
+        pytest.skip("needs real aerial data: set DETECTRON2_DATASETS")
+    os.environ["DETECTRON2_DATASETS"] = str(Path(folder).resolve())
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def synthetic(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("synthetic")
+    write_synthetic_dataset(folder, {"train": 12, "val": 3}, (400, 300))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained_run(synthetic, tmp_path_factory):
+    """The folder of a small model that has learnt to find the synthetic objects."""
+    folder = tmp_path_factory.mktemp("run")
+    settings = {"SOLVER.MAX_ITER": 500, "SOLVER.IMS_PER_BATCH": 4, "EFPN.CROPS.SIZE": 128, "EFPN.CLUSTER_ANCHORS": True}
+    Trainer(tiny_config(synthetic, folder, settings)).train()
+    return folder
+
+
+@pytest.fixture
+def efpn(capsys):
+    """Run the command line in this process; returns its exit status and all that it printed."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, "".join(capsys.readouterr())
+
+    return run
