@@ -1,0 +1,22 @@
+"""Building a model in the form that runs fastest."""
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import build_model
+from torch import nn
+
+from efpn_d2.errors import UserError
+from efpn_d2.hardware import reuse_freed_memory
+from efpn_d2.modeling.folding import fold_frozen_norms
+
+
+def build_fast_model(cfg: CfgNode) -> nn.Module:
+    """Detectron2's `build_model`, channels-last and with frozen norms folded. The state dict is the same."""
+    try:
+        model = build_model(cfg)
+    except (AssertionError, KeyError, ValueError) as error:  # how Detectron2 reports a bad setting
+        raise UserError(f"The MODEL settings do not fit together: {error}") from error
+    if cfg.MODEL.DEVICE == "cpu":
+        reuse_freed_memory()
+    fold_frozen_norms(model)
+    return model.to(memory_format=torch.channels_last)

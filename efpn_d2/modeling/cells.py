@@ -1,0 +1,78 @@
+"""Reading a feature pyramid at chosen cells, so that heads need not run on all of it."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class CellTable:
+    """A pyramid as one table, with a row of channels for each cell of each level of each image.
+
+    A cell's number counts along rows and then through the levels, within one image.
+    """
+
+    def __init__(self, levels: Sequence[Tensor]) -> None:
+        flat = [level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels]
+        self.rows = torch.cat(flat, dim=1).flatten(0, 1)
+        # Built from tensors, so that sizes stay variable in an exported graph.
+        sizes = [torch.stack([torch.as_tensor(side) for side in level.shape[-2:]]) for level in levels]
+        self.heights, self.widths = torch.stack(sizes).to(self.rows.device).unbind(1)
+        counts = self.heights * self.widths
+        self.starts = counts.cumsum(0) - counts
+        self.cells_per_image = counts.sum()
+
+    def locate(self, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The level, y and x of each cell."""
+        level = (cells[:, None] >= self.starts).sum(dim=1) - 1
+        within, width = cells - self.starts[level], self.widths[level]
+        return level, within // width, within % width
+
+    def first_row(self, image: Tensor, level: Tensor) -> Tensor:
+        return image * self.cells_per_image + self.starts[level]
+
+    def neighbourhoods(self, image: Tensor, cells: Tensor, offsets: Tensor | None = None) -> Tensor:
+        """What a 3×3 convolution sees at M cells, as (M, 9 × channels), with zeros beyond the edge.
+
+        `offsets` (M, 9, groups, 2) moves each tap by (dy, dx) for each group of channels, as a deformable
+        convolution does.
+        """
+        level, y, x = self.locate(cells)
+        first, height, width = self.first_row(image, level), self.heights[level], self.widths[level]
+        taps = torch.arange(9, device=cells.device)
+        y, x = y[:, None] + (taps // 3 - 1), x[:, None] + (taps % 3 - 1)
+        channels = self.rows.shape[1]
+        if offsets is None:
+            height, width = height[:, None], width[:, None]
+            inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+            rows = F.embedding((first[:, None] + y * width + x) * inside, self.rows)
+            return (rows * inside[:, :, None]).flatten(1)
+
+        groups = offsets.shape[2]
+        first, height, width = (value[:, None, None, None] for value in (first, height, width))
+        y, y_weights = _two_nearest(y[:, :, None] + offsets[..., 0], height)
+        x, x_weights = _two_nearest(x[:, :, None] + offsets[..., 1], width)
+        group = torch.arange(groups, device=cells.device)[:, None, None]
+        rows = ((first + y * width)[..., :, None] + x[..., None, :]) * groups + group
+        weights = y_weights[..., :, None] * x_weights[..., None, :]
+        table = self.rows.reshape(-1, channels // groups)
+        return weighted_rows(table, rows.reshape(-1, 4), weights.reshape(-1, 4)).reshape(-1, 9 * channels)
+
+
+def _two_nearest(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """The cells on either side of each position and their linear weights, which are zero beyond the edge."""
+    below = position.floor()
+    fraction = position - below
+    cells = torch.stack([below, below + 1], dim=-1).long()
+    inside = (cells >= 0) & (cells < size)
+    return cells * inside, torch.stack([1 - fraction, fraction], dim=-1) * inside
+
+
+def weighted_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """For (M, K) `rows` and `weights`, the M weighted sums of K rows of `table`."""
+    weights = weights.to(table.dtype)
+    # embedding_bag exports as a slow loop, and has no bf16 gradient for its weights on CUDA.
+    if torch.jit.is_tracing() or table.is_cuda:
+        return (F.embedding(rows, table) * weights[:, :, None]).sum(dim=1)
+    return F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")

@@ -1,0 +1,1 @@
+"""Guided Anchoring (Wang et al., CVPR 2019)."""

@@ -1,0 +1,28 @@
+"""Between our arrays and what Detectron2 models take and give."""
+
+import numpy as np
+import torch
+from detectron2.structures import Boxes, Instances
+
+from efpn_d2.detections import Detections
+
+
+def image_tensor(rgb: np.ndarray, channel_order: str) -> torch.Tensor:
+    """(height, width, 3) RGB to (3, height, width) in `channel_order`, which is RGB or BGR."""
+    planes = rgb.transpose(2, 0, 1)
+    return torch.from_numpy(np.array(planes[::-1] if channel_order == "BGR" else planes, order="C"))
+
+
+def as_detections(instances: Instances) -> Detections:
+    instances = instances.to("cpu")
+    boxes, scores = instances.pred_boxes.tensor.double().numpy(), instances.scores.double().numpy()
+    return Detections(boxes, scores, instances.pred_classes.numpy())
+
+
+def as_instances(detections: Detections, width: int, height: int) -> Instances:
+    return Instances(
+        (height, width),
+        pred_boxes=Boxes(torch.as_tensor(detections.boxes)),
+        scores=torch.as_tensor(detections.scores),
+        pred_classes=torch.as_tensor(detections.classes),
+    )

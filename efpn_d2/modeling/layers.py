@@ -1,0 +1,35 @@
+"""The convolution that the pyramid is built from."""
+
+from detectron2.layers import Conv2d, get_norm
+from fvcore.nn.weight_init import c2_xavier_fill
+from torch import nn
+
+
+def group_norm(channels: int) -> nn.GroupNorm:
+    """Groups of 16 channels, where the width allows. PyTorch's CPU kernel is many times slower on smaller ones."""
+    return nn.GroupNorm(channels // 16 if channels % 16 == 0 else 1, channels)
+
+
+def conv(
+    in_channels: int,
+    out_channels: int,
+    kernel_size: int,
+    norm: str,
+    *,
+    stride: int = 1,
+    dilation: int = 1,
+    relu: bool = False,
+) -> Conv2d:
+    layer = Conv2d(
+        in_channels,
+        out_channels,
+        kernel_size,
+        stride=stride,
+        padding=dilation * (kernel_size // 2),
+        dilation=dilation,
+        bias=not norm,
+        norm=group_norm(out_channels) if norm == "GN" else get_norm(norm, out_channels),
+        activation=nn.ReLU(inplace=True) if relu else None,
+    )
+    c2_xavier_fill(layer)
+    return layer

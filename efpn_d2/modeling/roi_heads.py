@@ -1,0 +1,94 @@
+"""The second stage: RoI levels for small objects, ignored regions, and a GroupNorm box head."""
+
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import (
+    ROI_BOX_HEAD_REGISTRY,
+    ROI_HEADS_REGISTRY,
+    FastRCNNOutputLayers,
+    StandardROIHeads,
+)
+from detectron2.modeling.proposal_generator.proposal_utils import add_ground_truth_to_proposals
+from detectron2.structures import Instances
+from fvcore.nn.weight_init import c2_xavier_fill
+from torch import Tensor, nn
+
+from efpn_d2.errors import UserError
+from efpn_d2.modeling.layers import group_norm
+from efpn_d2.modeling.matching import match, split_ignored
+from efpn_d2.modeling.pooler import AlignedPooler
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class GroupNormBoxHead(nn.Module):
+    """Fully connected layers, each followed by GroupNorm and ReLU."""
+
+    @configurable
+    def __init__(self, input_shape: ShapeSpec, *, widths: list[int]) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        previous = input_shape.channels * input_shape.height * input_shape.width
+        for width in widths:
+            linear = nn.Linear(previous, width)
+            c2_xavier_fill(linear)
+            self.layers.extend([linear, group_norm(width), nn.ReLU(inplace=True)])
+            previous = width
+        self.output_shape = ShapeSpec(channels=previous)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
+        node = cfg.MODEL.ROI_BOX_HEAD
+        return {"input_shape": input_shape, "widths": [node.FC_DIM] * node.NUM_FC}
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return self.layers(pooled.permute(0, 2, 3, 1).flatten(1))  # the pooler's own memory order
+
+
+class FullPrecisionOutputs(FastRCNNOutputLayers):
+    """Scores and box deltas in fp32: in bf16, scores tie and large boxes jitter."""
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
+@ROI_HEADS_REGISTRY.register()
+class AerialROIHeads(StandardROIHeads):
+    @classmethod
+    def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        node = cfg.MODEL.ROI_BOX_HEAD
+        if node.POOLER_TYPE != "ROIAlignV2":
+            raise UserError(f"AerialROIHeads pools with ROIAlignV2, not {node.POOLER_TYPE}.")
+        parts = super()._init_box_head(cfg, input_shape)
+        parts["box_pooler"] = AlignedPooler(
+            output_size=node.POOLER_RESOLUTION,
+            strides=[input_shape[name].stride for name in parts["box_in_features"]],
+            sampling_ratio=node.POOLER_SAMPLING_RATIO,
+            canonical_size=cfg.MODEL.AERIAL_HEADS.ROI_CANONICAL_SIZE,
+        )
+        parts["box_predictor"] = FullPrecisionOutputs(cfg, parts["box_head"].output_shape)
+        return parts
+
+    @torch.no_grad()
+    def label_and_sample_proposals(self, proposals: list[Instances], targets: list[Instances]) -> list[Instances]:
+        sampled = []
+        for candidates, image_targets in zip(proposals, targets):
+            objects, ignored = split_ignored(image_targets)
+            if self.proposal_append_gt:
+                (candidates,) = add_ground_truth_to_proposals([objects], [candidates])
+            matches = match(candidates.proposal_boxes.tensor, objects.gt_boxes.tensor, ignored, self.proposal_matcher)
+            # Dropped here, because Detectron2 forgets the label -1 on an image with no objects.
+            usable = (matches.labels >= 0).nonzero()[:, 0]
+            drawn, classes = self._sample_proposals(
+                matches.box_index[usable], matches.labels[usable], objects.gt_classes
+            )
+            chosen = candidates[usable[drawn]]
+            if len(objects):
+                for name, value in objects[matches.box_index[usable[drawn]]].get_fields().items():
+                    chosen.set(name, value)
+            chosen.gt_classes = classes
+            sampled.append(chosen)
+        return sampled

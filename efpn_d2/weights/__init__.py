@@ -1,0 +1,1 @@
+"""Weight files: reading, writing and loading them into a model."""
