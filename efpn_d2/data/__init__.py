@@ -1,0 +1,1 @@
+"""Labelled scenes, and the training samples drawn from them."""

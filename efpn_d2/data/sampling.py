@@ -1,0 +1,132 @@
+"""Which view of which scene each training sample is.
+
+Sample i depends only on the seed and i, so a resumed run sees what an unbroken one would, with any
+number of loader workers.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from efpn_d2.data.scene import CUT, Dataset, Scene
+from efpn_d2.data.view import View
+from efpn_d2.errors import UserError
+from efpn_d2.tiling.adaptive_scale import training_tiles
+from efpn_d2.tiling.clipping import clip, holds
+from efpn_d2.tiling.grid import Tile, Tiling
+
+if TYPE_CHECKING:
+    from detectron2.config import CfgNode
+
+_VIEWS, _ORDER = 0, 1  # independent random streams
+
+
+class ViewSampler(ABC):
+    def __init__(self, cfg: "CfgNode", dataset: Dataset) -> None:
+        self.scenes = dataset.scenes
+        self.seed = max(cfg.SEED, 0)
+        self.min_visible = cfg.EFPN.TILES.MIN_VISIBLE
+        self.background_share = cfg.EFPN.TILES.BACKGROUND_SHARE
+        self.adaptive_scale = cfg.EFPN.TILES.ADAPTIVE_SCALE
+        self.quarter_turns = cfg.EFPN.AUGMENT.QUARTER_TURNS
+        self.flip = cfg.INPUT.RANDOM_FLIP
+        if not any((scene.labels.difficulty != CUT).any() for scene in self.scenes):
+            raise UserError(f"{dataset.name} has no labelled objects to train on.")
+
+    def __getitem__(self, index: int) -> View:
+        random = np.random.default_rng([self.seed, _VIEWS, index])
+        view = self._place(index, random)
+        flip_x, flip_y, transpose = (random.random(3) < 0.5).tolist()
+        if self.quarter_turns:
+            return replace(view, flip_x=flip_x, flip_y=flip_y, transpose=transpose)
+        return replace(view, flip_x=flip_x and self.flip == "horizontal", flip_y=flip_y and self.flip == "vertical")
+
+    @abstractmethod
+    def _place(self, index: int, random: np.random.Generator) -> View: ...
+
+
+class TileSampler(ViewSampler):
+    """The paper's way: each epoch is every tile that holds an object, and a few that hold none."""
+
+    def __init__(self, cfg: "CfgNode", dataset: Dataset) -> None:
+        super().__init__(cfg, dataset)
+        self.tiling = Tiling(cfg.EFPN.TILES.SIZE, cfg.EFPN.TILES.OVERLAP, long_edge=cfg.INPUT.MAX_SIZE_TRAIN)
+        self.short_edges = list(cfg.INPUT.MIN_SIZE_TRAIN)
+        if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range":
+            self.short_edges = list(range(self.short_edges[0], self.short_edges[-1] + 1))
+        self.occupied: list[tuple[Scene, Tile]] = []
+        self.empty: list[tuple[Scene, Tile]] = []
+        for scene in self.scenes:
+            self._add_tiles(scene)
+        if not self.occupied:
+            raise UserError("No tile holds enough of any object. Raise EFPN.TILES.SIZE or turn on ADAPTIVE_SCALE.")
+        wanted = math.ceil(len(self.occupied) * self.background_share / (1 - self.background_share))
+        self.empty_per_epoch = min(len(self.empty), wanted)
+        self._epoch: tuple[int, list[tuple[Scene, Tile]]] = (-1, [])
+
+    def __len__(self) -> int:
+        return len(self.occupied) + self.empty_per_epoch
+
+    def _add_tiles(self, scene: Scene) -> None:
+        polygons = scene.labels.polygons[scene.labels.difficulty != CUT]
+        if self.adaptive_scale:
+            tiles = training_tiles(polygons, scene.width, scene.height, self.tiling, self.min_visible)
+        else:
+            tiles = self.tiling.tiles(scene.width, scene.height)
+        pieces = clip(polygons, np.array([tile.window for tile in tiles]))
+        occupied = set(pieces.window[holds(pieces.share, self.min_visible)].tolist())
+        for index, tile in enumerate(tiles):
+            (self.occupied if index in occupied else self.empty).append((scene, tile))
+
+    def _place(self, index: int, random: np.random.Generator) -> View:
+        epoch, position = divmod(index, len(self))
+        if self._epoch[0] != epoch:
+            order = np.random.default_rng([self.seed, _ORDER, epoch])
+            tiles = self.occupied + [self.empty[i] for i in order.permutation(len(self.empty))[: self.empty_per_epoch]]
+            self._epoch = epoch, [tiles[i] for i in order.permutation(len(tiles))]
+        scene, tile = self._epoch[1][position]
+        zoom = replace(self.tiling, short_edge=int(random.choice(self.short_edges))).zoom(*tile.size)
+        return View(scene, tile.window, (max(1, round(tile.size[0] * zoom)), max(1, round(tile.size[1] * zoom))))
+
+
+class CropSampler(ViewSampler):
+    """Small crops around objects, each class as often as any other: most of a scene teaches little."""
+
+    def __init__(self, cfg: "CfgNode", dataset: Dataset) -> None:
+        super().__init__(cfg, dataset)
+        self.size = cfg.EFPN.CROPS.SIZE
+        self.log_zoom = np.log(cfg.EFPN.CROPS.ZOOM)
+        self.rotation = cfg.EFPN.AUGMENT.ROTATION
+        whole = [scene.labels[scene.labels.difficulty != CUT] for scene in self.scenes]
+        counts = [len(labels) for labels in whole]
+        self.scene_of = np.repeat(np.arange(len(whole)), counts)
+        self.boxes = np.concatenate([labels.boxes for labels in whole])
+        classes = np.concatenate([labels.classes for labels in whole])
+        self.by_class = [np.flatnonzero(classes == label) for label in np.unique(classes)]
+
+    def _place(self, index: int, random: np.random.Generator) -> View:
+        span = self.size / math.exp(random.uniform(*self.log_zoom))
+        angle = random.uniform(-math.pi / 4, math.pi / 4) if random.random() < self.rotation else 0.0
+        if random.random() < self.background_share:
+            scene = self.scenes[random.integers(len(self.scenes))]
+            centre = random.random(2) * (scene.width, scene.height)
+        else:
+            chosen = random.choice(self.by_class[random.integers(len(self.by_class))])
+            scene, box = self.scenes[self.scene_of[chosen]], self.boxes[chosen]
+            extent = box[2:] - box[:2]
+            if self.adaptive_scale:
+                span = max(span, extent.max())
+            # A turned crop surely holds only the circle inside it.
+            slack = (span / (abs(math.cos(angle)) + abs(math.sin(angle))) - extent).clip(0)
+            centre = (box[:2] + box[2:]) / 2 + random.uniform(-0.5, 0.5, 2) * slack
+        side = max(1, math.ceil(span))
+        room = np.array([scene.width, scene.height]) - side
+        x, y = np.clip(centre - side / 2, np.minimum(room, 0), np.maximum(room, 0)).round().astype(int).tolist()
+        return View(scene, (x, y, x + side, y + side), (self.size, self.size), angle)
+
+
+def build_view_sampler(cfg: "CfgNode", dataset: Dataset) -> ViewSampler:
+    return (CropSampler if cfg.EFPN.CROPS.SIZE else TileSampler)(cfg, dataset)

@@ -1,0 +1,1 @@
+"""Pixels, read window by window as 8-bit RGB."""

@@ -1,0 +1,1 @@
+"""Cutting scenes into tiles and merging the results: arrays in, arrays out."""
