@@ -1,0 +1,1 @@
+"""Anchors clustered from the training boxes."""

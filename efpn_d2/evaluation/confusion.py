@@ -1,0 +1,29 @@
+"""Which classes are taken for which."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from efpn_d2.data.scene import Dataset
+from efpn_d2.detections import Detections
+from efpn_d2.evaluation.average_precision import first_claims, nearest_objects
+from efpn_d2.evaluation.scoring import gather_detections, gather_truth
+
+
+def confusion_matrix(dataset: Dataset, found: Mapping[str, Detections], protocol: str, min_score: float) -> np.ndarray:
+    """Rows are true classes and columns detected ones. The last of each is the background."""
+    truth = gather_truth(dataset, protocol)
+    scene, detections = gather_detections(dataset, found)
+    confident = detections.scores >= min_score
+    scene, detections = scene[confident], detections[confident]
+    nearest = nearest_objects(detections.boxes, scene, truth.boxes, truth.scene)
+    hits = first_claims(nearest)
+    judged = (nearest < 0) | truth.counted[nearest]
+
+    background = len(dataset.classes)
+    matrix = np.zeros((background + 1, background + 1), int)
+    np.add.at(matrix, (np.where(hits, truth.classes[nearest], background)[judged], detections.classes[judged]), 1)
+    missed = truth.counted.copy()
+    missed[nearest[hits]] = False
+    np.add.at(matrix[:, background], truth.classes[missed], 1)
+    return matrix

@@ -1,0 +1,124 @@
+"""Scoring a dataset's detections under a protocol."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from efpn_d2.console import format_table
+from efpn_d2.data.scene import CUT, PLAIN, Dataset
+from efpn_d2.detections import Detections
+from efpn_d2.errors import UserError
+from efpn_d2.evaluation.average_precision import Curve, first_claims, nearest_objects
+from efpn_d2.evaluation.protocols import PROTOCOLS, SIZE_BANDS
+from efpn_d2.geometry import area
+
+
+class Truth(NamedTuple):
+    """Every object of a dataset. One that is not `counted` is neither missed nor found."""
+
+    scene: np.ndarray
+    boxes: np.ndarray
+    classes: np.ndarray
+    counted: np.ndarray
+
+
+@dataclass
+class Scores:
+    """In percent. Classes with no objects are absent. `extra` holds size bands and other summary figures."""
+
+    protocol: str
+    ap: dict[str, float]
+    ap_all_point: dict[str, float]
+    objects: dict[str, int]
+    curves: dict[str, Curve]
+    extra: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def ap_kind(self) -> str:
+        return "IoU 0.5:0.95" if PROTOCOLS[self.protocol].coco else "11-point"
+
+    def summary(self) -> dict[str, float]:
+        means = {"mAP": fmean(self.ap.values()), "mAP_all_point": fmean(self.ap_all_point.values())}
+        return means | {name: value for name, value in self.extra.items() if value is not None}
+
+    def as_json(self) -> dict[str, Any]:
+        per_class = {"AP": self.ap, "AP_all_point": self.ap_all_point, "objects": self.objects}
+        return {"format_version": 1, "protocol": self.protocol, **self.summary(), **self.extra, **per_class}
+
+    def table(self) -> str:
+        means = self.summary()
+        rows = [
+            (name, self.objects[name], f"{self.ap[name]:.2f}", f"{self.ap_all_point[name]:.2f}") for name in self.ap
+        ]
+        rows.append(("mAP", sum(self.objects.values()), f"{means['mAP']:.2f}", f"{means['mAP_all_point']:.2f}"))
+        extra = "  ".join(f"{name} {'-' if value is None else f'{value:.2f}'}" for name, value in self.extra.items())
+        header = f"class ({self.protocol})", "objects", f"AP {self.ap_kind}", "AP all-point"
+        return f"{format_table(header, rows)}\n {extra}"
+
+
+def gather_truth(dataset: Dataset, protocol: str) -> Truth:
+    rules = PROTOCOLS[protocol]
+    labels = [scene.published if rules.published_labels else scene.labels for scene in dataset.scenes]
+    difficulty = np.concatenate([part.difficulty for part in labels])
+    return Truth(
+        np.repeat(np.arange(len(labels)), [len(part) for part in labels]),
+        np.concatenate([part.boxes for part in labels]),
+        np.concatenate([part.classes for part in labels]),
+        difficulty != CUT if rules.counts_difficult else difficulty == PLAIN,
+    )
+
+
+def gather_detections(dataset: Dataset, found: Mapping[str, Detections]) -> tuple[np.ndarray, Detections]:
+    """The scene of each detection, and the detections, best first."""
+    parts = [found.get(scene.name, Detections()) for scene in dataset.scenes]
+    everything = Detections.join(parts)
+    order = np.argsort(-everything.scores, kind="stable")
+    return np.repeat(np.arange(len(parts)), [len(part) for part in parts])[order], everything[order]
+
+
+def score(dataset: Dataset, found: Mapping[str, Detections], protocol: str | None = None) -> Scores:
+    """Score detections, given by scene name and numbered by the dataset's classes."""
+    protocol = protocol or dataset.protocol
+    truth = gather_truth(dataset, protocol)
+    if not truth.counted.any():
+        raise UserError(f"{dataset.name} has no labelled objects to score against.")
+    scene, detections = gather_detections(dataset, found)
+    count = len(dataset.classes)
+    nearest = nearest_objects(
+        detections.boxes, scene * count + detections.classes, truth.boxes, truth.scene * count + truth.classes
+    )
+    hits = first_claims(nearest)
+    members = [np.flatnonzero(detections.classes == label) for label in range(count)]
+    sizes, true_sizes = np.sqrt(area(detections.boxes)), np.sqrt(area(truth.boxes))
+
+    def curves_within(low: float, high: float) -> dict[str, Curve]:
+        counted = truth.counted & (true_sizes >= low) & (true_sizes < high)
+        judged = np.where(nearest >= 0, counted[nearest], (sizes >= low) & (sizes < high))
+        objects = np.bincount(truth.classes[counted], minlength=count)
+        return {
+            name: Curve.from_hits(hits[own[judged[own]]], total)
+            for name, own, total in zip(dataset.classes, members, objects.tolist())
+            if total
+        }
+
+    curves = curves_within(0, np.inf)
+    objects = dict(zip(dataset.classes, np.bincount(truth.classes[truth.counted], minlength=count).tolist()))
+    scores = Scores(
+        protocol,
+        ap={name: 100 * curve.eleven_point() for name, curve in curves.items()},
+        ap_all_point={name: 100 * curve.all_point() for name, curve in curves.items()},
+        objects={name: objects[name] for name in curves},
+        curves=curves,
+    )
+    if PROTOCOLS[protocol].coco:
+        from efpn_d2.evaluation.coco import coco_scores
+
+        scores.ap, scores.extra = coco_scores(dataset.classes, truth, scene, detections)
+    else:
+        for band, limits in SIZE_BANDS.items():
+            values = [100 * curve.eleven_point() for curve in curves_within(*limits).values()]
+            scores.extra[band] = fmean(values) if values else None
+    return scores
