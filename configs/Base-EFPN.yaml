@@ -1,0 +1,46 @@
+# Faster R-CNN on EFPN with ResNeXt-101 32x8d, and the paper's settings that all datasets share.
+VERSION: 2
+MODEL:
+  META_ARCHITECTURE: AerialRCNN
+  WEIGHTS: detectron2://COCO-Detection/faster_rcnn_X_101_32x8d_FPN_3x/139173657/model_final_68b088.pkl
+  PIXEL_STD: [57.375, 57.120, 58.395]
+  BACKBONE:
+    NAME: build_efpn_backbone
+  RESNETS:
+    DEPTH: 101
+    NUM_GROUPS: 32
+    WIDTH_PER_GROUP: 8
+    STRIDE_IN_1X1: False
+  ANCHOR_GENERATOR:
+    SIZES: [[16, 32], [64, 96], [160, 288]]
+    ASPECT_RATIOS: [[0.5, 1.0, 2.0]]
+    OFFSET: 0.5
+  PROPOSAL_GENERATOR:
+    NAME: AerialRPN
+  RPN:
+    IN_FEATURES: [p2, p3, p4]
+    PRE_NMS_TOPK_TRAIN: 10000
+    PRE_NMS_TOPK_TEST: 10000
+    POST_NMS_TOPK_TRAIN: 2000
+    POST_NMS_TOPK_TEST: 2000
+  ROI_HEADS:
+    NAME: AerialROIHeads
+    IN_FEATURES: [p2, p3, p4]
+  ROI_BOX_HEAD:
+    NAME: GroupNormBoxHead
+    NUM_FC: 2
+    POOLER_RESOLUTION: 7
+    POOLER_SAMPLING_RATIO: 2
+INPUT:
+  MIN_SIZE_TRAIN: [800]
+  MAX_SIZE_TRAIN: 1000
+  MIN_SIZE_TEST: 800
+  MAX_SIZE_TEST: 1000
+SOLVER:
+  REFERENCE_WORLD_SIZE: 1
+  IMS_PER_BATCH: 1
+  BASE_LR: 0.001
+  MAX_ITER: 45000
+  STEPS: [30000]
+TEST:
+  DETECTIONS_PER_IMAGE: -1  # no cap

@@ -1,0 +1,52 @@
+"""The `efpn` command: argument parsing and printing only.
+
+Each subcommand imports its work when it runs, so that --help is instant.
+"""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+from efpn_d2.cli import anchors, demo, export, inspect, predict, score, tile, train
+from efpn_d2.errors import UserError
+
+_COMMANDS = (train, predict, score, inspect, tile, anchors, export, demo)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="efpn", description="Find objects in aerial and satellite images.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    return run_politely(lambda: args.run(args))
+
+
+def run_politely(command: Callable[[], int | None]) -> int:
+    """Run a command and give its exit status. A user's mistake is one message, not a traceback."""
+    from efpn_d2.console import show_log
+
+    show_log()
+    warnings.filterwarnings("ignore", "torch.meshgrid")  # about Detectron2's code, so of no use to the user
+    try:
+        return command() or 0
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except (PermissionError, NotADirectoryError, IsADirectoryError) as error:
+        print(f"Error: {error.filename}: {error.strerror}.", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *unused: object) -> None:
+        from importlib.metadata import version
+
+        print(f"efpn {version('efpn_d2')}")
+        parser.exit()

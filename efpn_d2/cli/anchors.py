@@ -1,0 +1,31 @@
+"""Cluster the training boxes into anchors, and write a config that uses them."""
+
+import argparse
+from pathlib import Path
+
+from efpn_d2.cli.train import add_config_arguments
+from efpn_d2.errors import UserError, require_detectron2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="NEW.yaml", help="a plot is saved beside it")
+
+
+def run(args: argparse.Namespace) -> None:
+    require_detectron2()
+    from efpn_d2.anchors.fit import fit_anchors
+    from efpn_d2.anchors.plots import plot_anchors
+    from efpn_d2.config.loading import find_config, get_value, load_config
+    from efpn_d2.config.writing import write_derived_config
+
+    if args.out.suffix.lower() not in (".yaml", ".yml"):
+        raise UserError(f"--out must name a .yaml file, not {args.out}.")
+    cfg = load_config(args.config_file, args.opts)
+    anchors = fit_anchors(cfg)
+    # The anchors suit these overrides, so the new config keeps them.
+    settings = {key: get_value(cfg, key) for key in args.opts[::2]} | anchors.settings()
+    write_derived_config(args.out, find_config(args.config_file), settings)
+    plot_anchors(anchors, args.out.with_suffix(".png"))
+    print(anchors.report())
+    print(f"Wrote {args.out} and {args.out.with_suffix('.png')}")

@@ -1,0 +1,29 @@
+"""Show a dataset's classes, sizes and repairs, and draw some of its labels."""
+
+import argparse
+from pathlib import Path
+
+DATASET_HELP = "a path, PATH:SPLIT, or a name such as nwpu_val"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", help=DATASET_HELP)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("output/inspect"),
+        metavar="DIR",
+        help="for the sheet of samples (%(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from efpn_d2.data.catalog import open_dataset
+    from efpn_d2.data.inspection import describe, draw_samples
+    from efpn_d2.files import safe_name
+
+    dataset = open_dataset(args.dataset)
+    print(describe(dataset))
+    sheet = args.out / f"{safe_name(Path(args.dataset).resolve().name.replace(':', '_'))}.jpg"
+    if draw_samples(dataset, sheet):
+        print(f"Sample labels are in {sheet}")

@@ -1,0 +1,34 @@
+"""Score detections from any tool against a dataset or a folder of labels."""
+
+import argparse
+from pathlib import Path
+
+from efpn_d2.cli.inspect import DATASET_HELP
+from efpn_d2.evaluation.protocols import PROTOCOLS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("detections", type=Path, help="a folder or zip of Task2_<class>.txt files, or COCO results")
+    parser.add_argument("dataset", help=DATASET_HELP)
+    parser.add_argument("--protocol", choices=list(PROTOCOLS), help="by default, the dataset's own")
+    parser.add_argument("--json", type=Path, metavar="OUT", help="also write the scores, unrounded")
+    parser.add_argument("--plot", type=Path, metavar="PNG", help="also draw the precision-recall curves")
+    parser.add_argument("--first-category-id", type=int, metavar="N", help="the id of the first class in COCO results")
+
+
+def run(args: argparse.Namespace) -> None:
+    from efpn_d2.data.catalog import open_dataset
+    from efpn_d2.evaluation.detection_files import read_detections
+    from efpn_d2.evaluation.scoring import score
+    from efpn_d2.files import write_json
+
+    dataset = open_dataset(args.dataset, "val")
+    scores = score(dataset, read_detections(args.detections, dataset, args.first_category_id), args.protocol)
+    print(dataset.summary())
+    print(scores.table())
+    if args.json:
+        write_json(args.json, scores.as_json(), indent=1)
+    if args.plot:
+        from efpn_d2.evaluation.plots import plot_precision_recall
+
+        plot_precision_recall(scores, args.plot)

@@ -1,0 +1,93 @@
+"""One training step, on any device and in any precision."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
+from torch import nn
+
+from efpn_d2.data.loader import Batch
+from efpn_d2.errors import UserError
+from efpn_d2.hardware import autocast, pick_dtype
+
+
+class DivergedError(UserError, FloatingPointError):
+    pass
+
+
+class TrainStep:
+    """Stands where DefaultTrainer keeps its SimpleTrainer or AMPTrainer, which needs CUDA."""
+
+    def __init__(
+        self, cfg: CfgNode, model: nn.Module, data_loader: Iterable[Batch], optimizer: torch.optim.Optimizer
+    ) -> None:
+        self.model, self.data_loader, self.optimizer = model.train(), data_loader, optimizer
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.device = self.parameters[0].device
+        self.dtype = pick_dtype(cfg.EFPN.PRECISION, self.device)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.max_gradient_norm = cfg.EFPN.SOLVER.MAX_GRADIENT_NORM
+        self.seed = cfg.SEED
+        self.iter = 0
+        self._batches: Iterator[Batch] | None = None
+
+    def run_step(self) -> None:
+        started = time.perf_counter()
+        self._batches = self._batches or iter(self.data_loader)
+        batch = next(self._batches)
+        data_time = time.perf_counter() - started
+
+        # Seeding each step makes the random state part of no checkpoint, and exact after any resume.
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, comm.get_rank(), self.iter]).generate_state(1)[0]))
+        try:
+            with autocast(self.device, self.dtype):
+                losses = self.model(batch)
+        except FloatingPointError:
+            raise self._diverged("predictions", batch) from None
+        stacked = torch.stack([loss.float() for loss in losses.values()])
+        values = dict(zip(losses, stacked.tolist()))
+        if not math.isfinite(sum(values.values())):
+            raise self._diverged("loss", batch)
+
+        self.optimizer.zero_grad()
+        self.scaler.scale(stacked.sum()).backward()
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)
+        if not self.scaler.is_enabled() and not norm.isfinite():  # a scaler expects this, and skips the step
+            raise self._diverged("gradient", batch)
+        if self.max_gradient_norm:
+            nn.utils.clip_grads_with_norm_(self.parameters, self.max_gradient_norm, norm, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        _record(values | {"total_loss": sum(values.values()), "data_time": data_time})
+
+    def close(self) -> None:
+        """Stop the loader's workers."""
+        self._batches = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def _diverged(self, what: str, batch: Batch) -> DivergedError:
+        images = ", ".join(item.get("file_name", "?") for item in batch)
+        return DivergedError(
+            f"Training stopped at step {self.iter}: non-finite {what} on {images}. Earlier checkpoints are intact. "
+            "Lower SOLVER.BASE_LR or set EFPN.SOLVER.MAX_GRADIENT_NORM."
+        )
+
+
+def _record(values: dict[str, float]) -> None:
+    ranks = comm.gather(values)
+    if comm.is_main_process():
+        get_event_storage().put_scalars(**{name: sum(rank[name] for rank in ranks) / len(ranks) for name in values})

@@ -1,0 +1,94 @@
+"""The Python API for prediction."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from efpn_d2.errors import UserError
+from efpn_d2.images.opening import ImageLike, find_images, open_image
+from efpn_d2.images.source import ImageSource
+from efpn_d2.inference.geography import metres_per_pixel
+from efpn_d2.inference.models import load_tile_model
+from efpn_d2.inference.prediction import Prediction, require_georeference
+from efpn_d2.inference.scenes import OnProgress, SceneDetector
+
+CONFIDENT = 0.5
+
+
+class Detector:
+    """Finds objects in images of any size.
+
+    Args:
+        model: a run folder, or a .safetensors, .pth or .onnx file that efpn_d2 wrote.
+        score: the least score to report. None gives all that evaluation would see.
+        device: such as "cpu" or "cuda:1". A GPU by default, if there is one.
+        bands: the bands to read as red, green and blue, from 1. By default, those of training.
+        resolution: resample georeferenced images to this many metres a pixel.
+        scales: detect at each of these scales, and merge.
+        flip: also detect on the mirrored image.
+        overrides: config `KEY, VALUE, ...` pairs.
+
+    Example:
+        >>> found = Detector("output/nwpu_lite")("harbor.tif")
+        >>> found.counts(), found.boxes, found.to_geojson()
+    """
+
+    def __init__(
+        self,
+        model: str | Path | None = None,
+        *,
+        score: float | None = CONFIDENT,
+        device: str | None = None,
+        bands: Sequence[int] | None = None,
+        resolution: float | None = None,
+        scales: Sequence[float] | None = None,
+        flip: bool | None = None,
+        overrides: Sequence[Any] = (),
+    ) -> None:
+        if score is not None and not 0 <= score <= 1:
+            raise UserError(f"The score must be from 0 to 1, not {score}.")
+        if resolution is not None and not resolution > 0:
+            raise UserError(f"The resolution must be above 0 metres a pixel, not {resolution}.")
+        named = {
+            "MODEL.DEVICE": device,
+            "EFPN.BANDS": bands,
+            "EFPN.TEST.SCALES": scales,
+            "EFPN.TEST.FLIP": flip,
+        }
+        pairs = [part for pair in named.items() if pair[1] is not None for part in pair]
+        self.cfg, tile_model = load_tile_model(model, [*overrides, *pairs])
+        self.classes: tuple[str, ...] = tuple(self.cfg.EFPN.CLASSES)
+        self.score, self.resolution = score, resolution
+        self._scenes = SceneDetector.from_config(self.cfg, tile_model)
+
+    def __call__(self, image: ImageLike) -> Prediction:
+        """Detect in one file, PIL image, or (height, width, bands) array in RGB order."""
+        with self.open(image) as source:
+            return self.detect(source, Path(image) if isinstance(image, str | Path) else None)
+
+    def predict(self, *files_or_folders: str | Path) -> Iterator[Prediction]:
+        """Detect in each file, and in every image below each folder."""
+        return map(self, find_images(files_or_folders))
+
+    def open(self, image: ImageLike) -> ImageSource:
+        return open_image(image, self.cfg.EFPN.BANDS)
+
+    def detect(
+        self, source: ImageSource, path: Path | None = None, on_progress: OnProgress | None = None
+    ) -> Prediction:
+        zoom = 1.0
+        if self.resolution:
+            georeference = require_georeference(source.georeference, path, "resampling to a resolution")
+            zoom = metres_per_pixel(georeference, source.width, source.height) / self.resolution
+        found = self._scenes(source, zoom=zoom, on_progress=on_progress).detections
+        found = found[found.scores >= (self.score or 0)]
+        return Prediction(
+            found.boxes,
+            found.scores,
+            found.classes,
+            self.classes,
+            path,
+            source.width,
+            source.height,
+            source.georeference,
+        )

@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import GUIDED, tiny_config
+
+from efpn_d2 import Detector, Trainer
+from efpn_d2.data.synthetic import synthetic_scene
+from efpn_d2.inference import export
+
+
+def test_the_export_detects_as_pytorch_does(trained_run, efpn):
+    assert efpn("export", "--model", trained_run, "--out", "m.onnx")[0] == 0
+    image = synthetic_scene(733, 391, np.random.default_rng(3))[0]
+    expected, found = Detector(trained_run, overrides=["EFPN.PRECISION", "fp32"])(image), Detector("m.onnx")(image)
+    assert len(expected) > 5 and found.names == expected.names
+    np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "nothing", [GUIDED | {"MODEL.GUIDED_ANCHORING.LOCATION_THRESHOLD": 0.99}, {"MODEL.AERIAL_HEADS.MIN_OBJECTNESS": 1}]
+)
+def test_both_generators_export_and_survive_having_no_proposals(synthetic, efpn, nothing):
+    Trainer(tiny_config(synthetic, settings=nothing | {"DATASETS.TEST": [], "SOLVER.MAX_ITER": 30})).train()
+    status, output = efpn("export", "--model", "run", "--out", "m.onnx")
+    assert status == 0, output
+    assert len(Detector("m.onnx", score=0)(np.zeros((70, 50, 3), np.uint8))) == 0
+
+
+def test_a_graph_that_disagrees_is_not_kept(trained_run, efpn, monkeypatch):
+    forward = export.TileGraph.forward
+    monkeypatch.setattr(export.TileGraph, "forward", lambda self, image, least: forward(self, image.flip(2), least))
+    status, output = efpn("export", "--model", trained_run, "--out", "m.onnx")
+    assert status == 1 and "not kept" in output and not list(Path().glob("*.onnx"))
+
+
+def test_the_part_that_cannot_be_exported_is_named(trained_run, efpn):
+    status, output = efpn(
+        "export", "--model", trained_run, "--out", "m.onnx", "--set", "MODEL.PROPOSAL_GENERATOR.NAME", "RPN"
+    )
+    assert status == 1 and "MODEL.PROPOSAL_GENERATOR.NAME RPN cannot be exported" in output

@@ -1,0 +1,207 @@
+import csv
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio
+import rasterio.warp
+import shapely
+from PIL import Image
+from rasterio.transform import Affine, from_origin
+from scipy import ndimage
+from support import detections, put, put_raster
+
+from efpn_d2 import Detector, UserError
+from efpn_d2.data.synthetic import synthetic_scene
+from efpn_d2.geometry import iou
+from efpn_d2.images.opening import open_image
+from efpn_d2.images.source import Georeference
+from efpn_d2.inference.geography import footprints, metres_per_pixel
+from efpn_d2.inference.job import unique_names
+from efpn_d2.inference.prediction import Prediction
+from efpn_d2.inference.scenes import SceneDetector, TileResult
+from efpn_d2.inference.writers import write_csv, write_dota
+from efpn_d2.tiling.grid import Tiling
+
+# On the equator and the zone's meridian, 3° E, a UTM metre is a known share of a degree.
+UTM = {"crs": "EPSG:32631", "transform": from_origin(500_000, 0, 0.5, 0.5)}
+METRES_PER_DEGREE = np.array([111_319.49, 110_574.28]) * 0.9996
+
+
+class BrightSpots:
+    """A stand-in network that finds each white patch, so that the scene path can be checked exactly."""
+
+    batch_size = 3
+
+    def __init__(self):
+        self.tiles = 0
+
+    def __call__(self, tiles):
+        self.tiles += len(tiles)
+        return [TileResult(detections(self.boxes(tile[..., 0] > 127))) for tile in tiles]
+
+    @staticmethod
+    def boxes(bright):
+        spots = ndimage.find_objects(ndimage.label(bright)[0]) if bright.any() else []
+        return [[x.start, y.start, x.stop, y.stop] for y, x in spots]
+
+
+def painted(boxes, width, height):
+    pixels = np.full((height, width), 20, np.uint8)
+    for x0, y0, x1, y1 in boxes:
+        pixels[y0:y1, x0:x1] = 255
+    return pixels
+
+
+@pytest.mark.parametrize("options", [{}, {"scales": (1, 0.5)}, {"scales": (2,), "flip": True}])
+@pytest.mark.parametrize("tiling", [Tiling(256, 64), Tiling(256, 64, 128, 200)])
+def test_objects_on_seams_come_out_once_and_neighbours_twice(options, tiling):
+    truth = [[0, 0, 40, 24], [160, 160, 280, 264], [200, 40, 216, 80], [224, 40, 240, 80], [24, 320, 664, 360]]
+    found = SceneDetector(BrightSpots(), tiling, **options)(open_image(painted(truth, 704, 448))).detections
+    np.testing.assert_allclose(sorted(found.boxes.tolist()), sorted(truth), atol=2.1)
+
+
+def test_four_times_the_area_is_about_four_times_the_tiles():
+    counts = []
+    for side in (2000, 4000):
+        model = BrightSpots()
+        SceneDetector(model, Tiling(256, 64))(open_image(painted([], side, side)))
+        counts.append(model.tiles)
+    assert 3.5 < counts[1] / counts[0] < 4.5
+
+
+def test_a_30000_px_geotiff_is_read_by_window_and_its_nodata_skipped():
+    with rasterio.open(
+        "a.tif", "w", "GTiff", 30_000, 30_000, 1, dtype="uint8", nodata=0, tiled=True, sparse_ok=True
+    ) as file:
+        file.write(painted([[10, 20, 60, 50]], 100, 100), 1, window=((29_000, 29_100), (17_000, 17_100)))
+    model = BrightSpots()
+    tracemalloc.start()
+    found = SceneDetector(model, Tiling())(open_image("a.tif")).detections
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found.boxes.tolist() == [[17_010, 29_020, 17_060, 29_050]]
+    assert model.tiles <= 4 and peak < 100e6
+
+
+def test_a_14000_px_png():
+    Image.fromarray(painted([[13_000, 9000, 13_040, 9030]], 14_000, 14_000)).save("a.png", compress_level=1)
+    assert SceneDetector(BrightSpots(), Tiling())(open_image("a.png")).detections.boxes.tolist() == [
+        [13_000, 9000, 13_040, 9030]
+    ]
+
+
+@pytest.fixture(scope="module")
+def scene():
+    return synthetic_scene(900, 700, np.random.default_rng(5))
+
+
+@pytest.fixture(scope="module")
+def detector(trained_run):
+    return Detector(trained_run)
+
+
+def recall(truth, boxes):
+    return np.mean([iou(boxes, box[None]).max(initial=0) > 0.5 for box in truth])
+
+
+def test_files_arrays_and_pil_images_give_the_same_detections(detector, scene):
+    image, truth = scene
+    image.save("a.png")
+    first, *others = detector("a.png"), detector(image), detector(np.asarray(image)), *detector.predict(".")
+    assert recall(truth.boxes, first.boxes) > 0.5 and first.scores.min() >= 0.5
+    assert len(others) == 3 and all((other.boxes == first.boxes).all() for other in others)
+    assert set(first.counts()) <= set(detector.classes) and first[first.scores > 0.7].width == 900
+
+
+def test_the_tile_batch_does_not_change_the_detections(trained_run, scene):
+    one, eight = (
+        Detector(trained_run, overrides=["EFPN.TEST.BATCH", n, "EFPN.PRECISION", "fp32"])(scene[0]) for n in (1, 8)
+    )
+    np.testing.assert_allclose(one.boxes, eight.boxes, atol=0.01)
+
+
+def test_geojson_lands_on_the_objects(trained_run, detector, scene, efpn):
+    path = put_raster("a.tif", np.asarray(scene[0]), **UTM)
+    status, output = efpn("predict", path, "--model", trained_run, "--out", "new/folder")
+    assert status == 0 and "storage-tank" in output and Path("new/folder/a.preview.jpg").exists()
+    features = json.loads(Path("new/folder/a.geojson").read_text())["features"]
+    shapes = [shapely.geometry.shape(feature["geometry"]) for feature in features]
+    assert all(shape.exterior.is_ccw for shape in shapes)
+    metres = (shapely.bounds(shapes).reshape(-1, 2) - [3, 0]) * METRES_PER_DEGREE
+    np.testing.assert_allclose((metres * [2, -2]).reshape(-1, 4)[:, [0, 3, 2, 1]], detector(scene[0]).boxes, atol=0.05)
+
+
+def test_resampling_to_a_ground_resolution(trained_run, scene):
+    image, truth = scene
+    path = put_raster(
+        "a.tif",
+        np.asarray(image.resize((2700, 2100))),
+        crs=UTM["crs"],
+        transform=UTM["transform"] @ Affine.scale(1 / 3),
+    )
+    detector = Detector(trained_run, resolution=0.5)
+    assert recall(truth.boxes * 3, detector(path).boxes) > 0.5
+    with pytest.raises(UserError, match="no coordinate system"):
+        detector(image)
+
+
+@pytest.mark.parametrize(
+    ("crs", "transform", "metres"),
+    [("EPSG:4326", from_origin(0, 0, 1e-5, 1e-5), 1.1095), ("EPSG:3857", from_origin(0, 8_399_738, 1, 1), 0.501)],
+)
+def test_resolution_is_measured_on_the_ground(crs, transform, metres):
+    assert metres_per_pixel(Georeference(transform, crs), 10, 10) == pytest.approx(metres, abs=1e-3)
+
+
+def test_a_box_across_the_antimeridian_is_cut():
+    (geometry,) = footprints(
+        np.array([[0.0, 0, 20, 10]]), Georeference(from_origin(179.99, 1, 1e-3, 1e-3), "EPSG:4326")
+    )
+    shape = shapely.geometry.shape(geometry)
+    assert shape.area == pytest.approx(2e-4) and all(part.exterior.is_ccw for part in shape.geoms)
+
+
+@pytest.mark.parametrize("format", ["dota", "coco"])
+def test_predicting_then_scoring_equals_evaluating(trained_run, synthetic, efpn, format):
+    efpn("predict", synthetic / "val", "--model", trained_run / "model.safetensors", "--out", "o", "--format", format)
+    assert efpn("score", "o", synthetic, "--json", "s.json")[0] == 0
+    expected = json.loads(next(trained_run.glob("eval/*/scores.json")).read_text())
+    assert json.loads(Path("s.json").read_text())["AP"] == pytest.approx(expected["AP"], abs=0.01)
+
+
+def test_one_bad_image_among_100(trained_run, efpn):
+    for index in range(100):
+        put(f"in/{index}.JPG", b"not an image" if index == 37 else None, size=(32, 32))
+    status, output = efpn("predict", "in", "--model", trained_run, "--out", "out", "--no-preview")
+    assert status == 1 and "37.JPG" in output and len(list(Path("out").glob("*.csv"))) == 99
+
+
+def test_images_with_one_stem_do_not_overwrite_each_other():
+    paths = [Path(name) for name in ("a/x.png", "a/x.tif", "b/X.png", "c/a/x.png", "a_x_png.jpg", "y.png")]
+    assert unique_names(paths) == ["a_x_png_2", "a_x_tif", "b_X_png", "a_x_png_3", "a_x_png", "y"]
+
+
+def test_users_text_stays_text(tmp_path):
+    found = Prediction(np.ones((1, 4)), np.ones(1), np.zeros(1, int), ("=../a,b",))
+    write_csv(tmp_path, "@x", found), write_dota(tmp_path / "d", found.class_names, {"x": found})
+    assert list(csv.reader(Path("@x.csv").read_text().splitlines()))[1][:2] == ["'@x", "'=../a,b"]
+    assert [path.name for path in Path("d").iterdir()] == ["Task2_=..%2Fa,b.txt"]
+
+
+def test_the_model_file_holds_no_paths_and_stands_alone(trained_run, synthetic, detector, scene):
+    content = Path(shutil.copy(trained_run / "model.safetensors", "m.safetensors")).read_bytes()
+    assert str(synthetic).encode() not in content and str(trained_run).encode() not in content
+    assert (Detector("m.safetensors")(scene[0]).boxes == detector(scene[0]).boxes).all()
+
+
+def test_real_geotiffs(real_data, trained_run, efpn):
+    assert efpn("predict", real_data / "geotiff", "--model", trained_run, "--out", "o", "--score", 0)[0] == 0
+    for path in (real_data / "geotiff").glob("*.tif"):
+        with rasterio.open(path) as file:
+            extent = shapely.box(*rasterio.warp.transform_bounds(file.crs, "EPSG:4326", *file.bounds)).buffer(1e-6)
+        features = json.loads(Path(f"o/{path.stem}.geojson").read_text())["features"]
+        assert features and all(extent.contains(shapely.geometry.shape(feature["geometry"])) for feature in features)
