@@ -245,3 +245,13 @@ def test_oiltank_91_is_clipped(real_data):
 
 def test_stock_detectron2_can_read_our_datasets(real_data):
     assert sum(len(record["annotations"]) for record in DatasetCatalog.get("nwpu_val")) == 652
+
+
+def test_yolo_names_of_another_dataset_are_not_borrowed():
+    put("data.yaml", "names: [cat, dog]"), put("y/images/a.png"), put("y/labels/a.txt", PLAIN_YOLO)
+    assert open_dataset("y").classes == ("class_0", "class_1")
+
+
+def test_coco_categories_of_one_name_are_one_class():
+    put("c/a.png"), put("c/a.json", coco().replace("plane", "ship"))
+    assert contents("c") == expected(classes=("ship", "ship"))

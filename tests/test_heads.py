@@ -18,6 +18,7 @@ from efpn_d2.hardware import autocast, pick_dtype
 from efpn_d2.modeling import matching
 from efpn_d2.modeling.build import build_fast_model
 from efpn_d2.modeling.folding import fold_frozen_norms
+from efpn_d2.modeling.fusion import fuse_for_inference
 from efpn_d2.modeling.matching import IGNORED, match
 from efpn_d2.modeling.pooler import AlignedPooler
 
@@ -123,6 +124,21 @@ def test_folding_frozen_norms_changes_neither_features_nor_gradients_nor_names()
         *(torch.autograd.grad(y.sum(), list(t.parameters())) for y, t in zip(outputs, (plain, folded)))
     )
     assert list(plain.state_dict()) == list(folded.state_dict())
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize(("depth", "norm"), [(18, "BN"), (50, "FrozenBN"), (18, "GN")])
+def test_the_fused_copy_gives_the_same_features(depth, norm, onednn, monkeypatch):
+    if not onednn:  # the path that a GPU takes
+        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    torch.manual_seed(0)
+    keys = {"MODEL.RESNETS.DEPTH": depth, "MODEL.RESNETS.NORM": norm, "MODEL.RESNETS.STEM_OUT_CHANNELS": 64}
+    plain = build_model(tiny_config(settings=keys)).backbone.eval()
+    for value in (value for value in plain.state_dict().values() if value.ndim == 1):
+        value.uniform_(0.3, 0.8)
+    x = torch.randn(2, 3, 75, 52)
+    with torch.no_grad():
+        torch.testing.assert_close(fuse_for_inference(plain, torch.float32)(x), plain(x), rtol=1e-3, atol=1e-3)
 
 
 CASES = {

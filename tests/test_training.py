@@ -149,3 +149,9 @@ def test_real_datasets_train_by_path(real_data, folder, sampling):
     trainer.train()
     assert trainer.cfg.MODEL.ROI_HEADS.NUM_CLASSES == 4
     assert np.isfinite(trainer.storage.history("total_loss").latest())
+
+
+def test_a_class_that_only_the_val_split_has_is_still_a_class(synthetic):
+    shutil.copytree(synthetic, "d")
+    put("d/val/labelTxt/synthetic_val_0.txt", "0 0 9 0 9 9 0 9 crane")
+    assert Trainer(tiny_config("d")).cfg.EFPN.CLASSES == ["plane", "storage-tank", "tennis-court", "vehicle", "crane"]

@@ -3,7 +3,7 @@
 from detectron2.config import CfgNode
 
 from efpn_d2.data.catalog import open_dataset
-from efpn_d2.data.scene import Dataset, concatenate
+from efpn_d2.data.scene import Dataset, class_union, concatenate
 from efpn_d2.errors import UserError
 
 
@@ -15,7 +15,13 @@ def training_data(cfg: CfgNode) -> Dataset:
         if not part.labelled:
             raise UserError(f"{part.name} has images but no labels to train on. docs/datasets.md shows the layouts.")
     dataset = concatenate(parts, " + ".join(cfg.DATASETS.TRAIN))
-    return dataset.with_classes(cfg.EFPN.CLASSES or dataset.classes)
+    return dataset.with_classes(cfg.EFPN.CLASSES or _all_classes(cfg, dataset))
+
+
+def _all_classes(cfg: CfgNode, train: Dataset) -> tuple[str, ...]:
+    """A path that is both trained and tested on is one dataset, though a rare class may miss its train split."""
+    others = [open_dataset(spec, "val").classes for spec in cfg.DATASETS.TEST if spec in cfg.DATASETS.TRAIN]
+    return class_union(train.classes, *others)
 
 
 def evaluation_dataset(cfg: CfgNode, name: str) -> Dataset:

@@ -58,7 +58,7 @@ class Scene:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`notes` counts what was repaired or left out. `category_ids` are a COCO file's ids for `classes`."""
+    """`notes` counts what was repaired or left out. `categories` names a COCO file's category ids."""
 
     name: str
     format: str
@@ -67,7 +67,7 @@ class Dataset:
     protocol: str = "voc"
     labelled: bool = True
     notes: Counter[str] = field(default_factory=Counter)
-    category_ids: tuple[int, ...] = ()
+    categories: dict[int, str] = field(default_factory=dict)
 
     def summary(self) -> str:
         objects = sum(len(scene.labels) for scene in self.scenes)
@@ -103,7 +103,7 @@ class Dataset:
             )
             for scene in self.scenes
         ]
-        return replace(self, classes=tuple(classes), scenes=scenes, category_ids=())
+        return replace(self, classes=tuple(classes), scenes=scenes)
 
 
 def class_key(name: str) -> str:
@@ -130,5 +130,5 @@ def concatenate(datasets: Sequence[Dataset], name: str) -> Dataset:
         scenes=[scene for dataset in datasets for scene in dataset.with_classes(classes).scenes],
         labelled=any(dataset.labelled for dataset in datasets),
         notes=sum((dataset.notes for dataset in datasets), Counter()),
-        category_ids=(),
+        categories={},
     )

@@ -4,8 +4,9 @@ import logging
 import secrets
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
@@ -42,7 +43,10 @@ def on_main_rank(work: Callable[[], T]) -> T:
             outcome = work()
         except UserError as error:
             outcome = error
-    shared = comm.all_gather(outcome)[0]
+    box: list[Any] = [outcome]
+    if comm.get_world_size() > 1:
+        dist.broadcast_object_list(box)
+    (shared,) = box
     if isinstance(shared, UserError):
         raise shared
     return shared

@@ -157,13 +157,15 @@ def _read_coco(path: Path, names: _Names, first_category_id: int | None) -> _Row
 
 def _category_labels(categories: Sequence[Any], names: _Names, first_id: int | None, path: Path) -> dict[Any, int]:
     ids = {category for category in categories if isinstance(category, int)}
-    count, known = len(names.classes), list(names.dataset.category_ids)
+    count, known = len(names.classes), names.dataset.categories
     if first_id is None and ids and not known:
         if (0 in ids) == (count in ids):
             raise UserError(f"{path}: category ids may count from 0 or from 1. Say which with --first-category-id.")
         first_id = 0 if 0 in ids else 1
     if first_id is not None:
-        known = list(range(first_id, first_id + count))
+        known = dict(enumerate(names.dataset.classes, start=first_id))
     if ids - set(known):
-        raise UserError(f"{path}: category id {min(ids - set(known))} is not one of {names.dataset.name}'s {known}.")
-    return {c: known.index(c) if isinstance(c, int) else names.label(str(c)) for c in categories}
+        raise UserError(
+            f"{path}: category id {min(ids - set(known))} is not one of {names.dataset.name}'s {sorted(known)}."
+        )
+    return {c: names.label(known.get(c, str(c))) for c in categories}

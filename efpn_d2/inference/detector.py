@@ -13,6 +13,7 @@ from efpn_d2.inference.prediction import Prediction, require_georeference
 from efpn_d2.inference.scenes import OnProgress, SceneDetector
 
 CONFIDENT = 0.5
+_USUAL_FLOOR = 0.05  # under this, a model drops detections itself unless told not to
 
 
 class Detector:
@@ -56,6 +57,8 @@ class Detector:
             "EFPN.TEST.FLIP": flip,
         }
         pairs = [part for pair in named.items() if pair[1] is not None for part in pair]
+        if score is not None and score < _USUAL_FLOOR:
+            pairs += ["MODEL.ROI_HEADS.SCORE_THRESH_TEST", score]
         self.cfg, tile_model = load_tile_model(model, [*overrides, *pairs])
         self.classes: tuple[str, ...] = tuple(self.cfg.EFPN.CLASSES)
         self.score, self.resolution = score, resolution

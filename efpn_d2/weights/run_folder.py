@@ -32,9 +32,8 @@ class RunFolder:
 
     def trained_model(self) -> Path | None:
         """The weights that stand for this run: the newest that it saved."""
-        latest, model = self.latest_checkpoint(), self.path / MODEL_FILE
-        finished = latest is None or latest.name == FINAL
-        return model if finished and model.exists() else latest
+        model = self.path / MODEL_FILE
+        return self.latest_checkpoint() or (model if model.exists() else None)
 
     def refuse_if_used(self) -> None:
         if self.trained_model() or (self.path / BEST).exists():

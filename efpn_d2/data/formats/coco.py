@@ -7,7 +7,7 @@ from typing import Any
 
 from efpn_d2.data.formats.builder import DatasetBuilder, Entry, numbers
 from efpn_d2.data.formats.folders import child, files_in
-from efpn_d2.data.scene import CUT, PLAIN, Dataset
+from efpn_d2.data.scene import CUT, PLAIN, Dataset, class_union
 from efpn_d2.errors import UserError
 from efpn_d2.files import read_json
 
@@ -44,7 +44,7 @@ def _choose_file(root: Path, split: str | None) -> Path:
 def _build(path: Path, content: dict[str, Any]) -> Dataset:
     categories = {int(category["id"]): str(category["name"]).strip() for category in content["categories"]}
     ids = sorted(categories)
-    builder = DatasetBuilder("COCO", [categories[i] for i in ids])
+    builder = DatasetBuilder("COCO", class_union([categories[i] for i in ids]))
     images = {str(image["id"]): image for image in content["images"]}
     if len(images) < len(content["images"]) or len(ids) < len(content["categories"]):
         raise UserError(f"{path}: two images, or two categories, have the same id.")
@@ -71,7 +71,7 @@ def _build(path: Path, content: dict[str, Any]) -> Dataset:
             continue
         size = (int(image["width"]), int(image["height"])) if image.get("width") and image.get("height") else None
         builder.add(files[key].stem if unique_stems else files[key].as_posix(), file, entries[key], size, image["id"])
-    return replace(builder.build(), category_ids=tuple(ids), labelled="annotations" in content)
+    return replace(builder.build(), categories=categories, labelled="annotations" in content)
 
 
 def _image_folder(path: Path, files: list[Path]) -> Path | None:

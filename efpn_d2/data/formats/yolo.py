@@ -14,6 +14,7 @@ from efpn_d2.images.opening import image_size, is_image
 from efpn_d2.images.source import Size
 
 MAX_CLASSES = 10_000
+_INNER_FOLDERS = ("images", "train", "val", "valid", "validation", "test")
 _NAME_FILES = ("classes.txt", "obj.names")
 
 
@@ -102,8 +103,11 @@ def _starts_like_yolo(folder: Path) -> bool:
 def _find_names(image_folder: Path) -> list[str]:
     image_folder = image_folder.absolute()
     nearby = [_mirror(image_folder), image_folder]
-    for parent in image_folder.parents[:2]:
-        nearby += [child(parent, "labels"), parent]
+    for inner in (image_folder, image_folder.parent):
+        # Go no higher than the dataset's own folder: names above it belong to something else.
+        if inner.name.lower() not in _INNER_FOLDERS and inner.parent.name.lower() != "images":
+            break
+        nearby += [child(inner.parent, "labels"), inner.parent]
     for folder in nearby:
         if listing := child(folder, *_NAME_FILES):
             return [line for _, line in read_lines(listing)]

@@ -1,0 +1,1 @@
+"""Speed, memory and ablation measurements. See docs/performance.md and docs/results.md."""

@@ -1,0 +1,42 @@
+"""Print our time and memory beside each peer's, from one run. Nothing else should be running."""
+
+import argparse
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.measuring import Cost, Row, Setting
+from efpn_d2.hardware import pick_device
+
+GROUPS = ("x101", "lite", "arrays", "commands", "growth")
+
+
+def describe(cost: Cost | None) -> str:
+    if cost is None:
+        return ""
+    parts = [f"{cost.seconds:.3g} s", cost.peak_mb and f"{cost.peak_mb:,.0f} MB", cost.note]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def markdown(row: Row) -> str:
+    ratio = f"{row.theirs.seconds / row.ours.seconds:.3g}x" if row.theirs else ""
+    return f"| {row.work} | {describe(row.ours)} | {row.against} | {describe(row.theirs)} | {ratio} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--device", default=pick_device(), choices=["cpu", "cuda"])
+    parser.add_argument("--model", type=Path, required=True, help="a trained NWPU lite model with the plain RPN")
+    parser.add_argument("--guided-model", type=Path, help="one trained alike, with Guided Anchoring")
+    args = parser.parse_args()
+    print("| Work | Ours | Against | Theirs | Their time / ours |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        setting = Setting(Path(scratch), args.device, args.model, args.guided_model)
+        for group in args.only:
+            for row in import_module(f"benchmarks.{group}").rows(setting):
+                print(markdown(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""The `efpn` command as a user types it, start-up included."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image
+
+from benchmarks.inputs import mosaic
+from benchmarks.measuring import Cost, Row, Setting, Work, measure
+from efpn_d2.files import make_folder, write_text
+
+EFPN = shutil.which("efpn", path=Path(sys.executable).parent) or "efpn"
+_SCENES, _SIDE = 8, 6000
+
+
+def rows(setting: Setting) -> Iterator[Row]:
+    data, out = _write_scenes(setting.scratch / "scenes"), setting.scratch / "tiles"
+    ours = _time([EFPN, "tile", str(data), "--out", str(out), "--image-format", "jpg"], out)
+    code = f"from ultralytics.data.split_dota import split_images_and_labels as cut; cut({str(data)!r}, {str(out)!r})"
+    yield Row(
+        f"efpn tile, {_SCENES} PNGs of {_SIDE:,}² to JPEG",
+        "Ultralytics' split_dota",
+        ours,
+        _time([sys.executable, "-c", code], out),
+    )
+    yield Row("efpn --help", "", _time([EFPN, "--help"], out))
+
+
+def _write_scenes(folder: Path) -> Path:
+    """In YOLO's oriented format, which both tools read."""
+    pixels, labels = mosaic(_SIDE)
+    first = folder / "images/train/0.png"
+    make_folder(first.parent)
+    Image.fromarray(pixels).save(first, compress_level=3)
+    shapes = (labels.polygons / _SIDE).reshape(-1, 8)
+    text = "".join(f"{label} {' '.join(map(str, shape))}\n" for label, shape in zip(labels.classes, shapes))
+    for index in range(_SCENES):
+        write_text(folder / f"labels/train/{index}.txt", text)
+        if index:
+            shutil.copy(first, first.with_stem(str(index)))
+    return folder
+
+
+def _time(command: list[str], out: Path) -> Cost:
+    return measure(_run, command, out)._replace(peak_mb=0)
+
+
+def _run(command: list[str], out: Path) -> Work:
+    def run() -> None:
+        shutil.rmtree(out, ignore_errors=True)
+        subprocess.run(command, check=True)
+
+    return run

@@ -1,0 +1,65 @@
+"""How time and memory grow with the objects in a tile and with the area of a scene."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from detectron2.modeling import build_model
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import EventStorage
+
+from benchmarks.inputs import crowd, mosaic, write_geotiff
+from benchmarks.measuring import Row, Setting, Work, measure
+from efpn_d2 import Trainer, load_config
+from efpn_d2.cli import main
+from efpn_d2.hardware import autocast, pick_dtype
+from efpn_d2.modeling.inputs import image_tensor
+from efpn_d2.weights.writing import write_model
+
+
+def rows(setting: Setting) -> Iterator[Row]:
+    for config in ("efpn_R_18_lite", "efpn_R_18_lite_guided"):
+        crowded, sparse = (measure(_step, config, count, setting.device) for count in (3000, 30))
+        yield Row(f"{config} step, 1024 px, 3,000 boxes", "30 boxes", crowded, sparse)
+
+    model = _write_tiny_model(setting.scratch / "tiny.safetensors")
+    large, small = (
+        measure(
+            _predict, model, write_geotiff(setting.scratch / f"{side}.tif", side), setting.device, repeats=1, warm_ups=0
+        )
+        for side in (30_000, 5000)
+    )
+    yield Row("efpn predict, tiny model, 30,000² GeoTIFF", "5,000², a 36th of the area", large, small)
+
+
+def _step(config: str, count: int, device: str) -> Work:
+    cfg = load_config(f"DOTA/{config}.yaml", ["MODEL.DEVICE", device, "MODEL.RESNETS.NORM", "BN"])
+    model, labels = Trainer.build_model(cfg), crowd(count, 1024)
+    truth = Instances((1024, 1024), gt_boxes=Boxes(torch.tensor(labels.boxes)), gt_classes=torch.tensor(labels.classes))
+    batch = [{"image": image_tensor(mosaic(1024)[0], "BGR"), "instances": truth}]
+
+    def step() -> None:
+        with EventStorage(), autocast(model.device, pick_dtype("auto", model.device)):
+            loss = sum(model(batch).values())
+        loss.backward()
+        loss.item()
+
+    return step
+
+
+def _write_tiny_model(path: Path) -> Path:
+    widths = {"DEPTH": 50, "STEM_OUT_CHANNELS": 8, "RES2_OUT_CHANNELS": 16, "WIDTH_PER_GROUP": 4}
+    cfg = load_config("demo.yaml", [part for key, value in widths.items() for part in (f"MODEL.RESNETS.{key}", value)])
+    cfg.merge_from_list(["MODEL.EFPN.OUT_CHANNELS", 16, "MODEL.ROI_HEADS.NUM_CLASSES", 1, "EFPN.CLASSES", ["object"]])
+    cfg.merge_from_list(["EFPN.TILES.SIZE", 1024, "MODEL.RPN.PRE_NMS_TOPK_TEST", 10, "MODEL.DEVICE", "cpu"])
+    torch.manual_seed(0)
+    write_model(path, cfg, build_model(cfg).state_dict())
+    return path
+
+
+def _predict(model: Path, image: Path, device: str) -> Work:
+    def predict() -> None:
+        if main(["predict", str(image), "--model", str(model), "--out", str(image.parent / "out"), "--device", device]):
+            raise RuntimeError(f"efpn predict failed on {image}")
+
+    return predict
