@@ -42,6 +42,7 @@ def _sahi_scene(model: Path, device: str, scene: Path) -> Work:
 
     cfg, network = load_network(model, ["MODEL.DEVICE", device])
     cfg.INPUT.MIN_SIZE_TEST = cfg.INPUT.MAX_SIZE_TEST = _TILE
+    cfg.MODEL.WEIGHTS = ""
     predictor = DefaultPredictor(cfg)
     predictor.model.load_state_dict(network.state_dict())
     names = {str(index): name for index, name in enumerate(cfg.EFPN.CLASSES)}

@@ -255,3 +255,9 @@ def test_yolo_names_of_another_dataset_are_not_borrowed():
 def test_coco_categories_of_one_name_are_one_class():
     put("c/a.png"), put("c/a.json", coco().replace("plane", "ship"))
     assert contents("c") == expected(classes=("ship", "ship"))
+
+
+@pytest.mark.parametrize("name", ["null", '""', '"ship\\u0000"'])
+def test_a_coco_category_needs_a_name(name):
+    with pytest.raises(UserError, match="a category is called"):
+        open_dataset(put("a.json", coco().replace('"ship"', name)))

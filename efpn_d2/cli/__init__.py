@@ -4,6 +4,7 @@ Each subcommand imports its work when it runs, so that --help is instant.
 """
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -31,6 +32,8 @@ def run_politely(command: Callable[[], int | None]) -> int:
     """Run a command and give its exit status. A user's mistake is one message, not a traceback."""
     from efpn_d2.console import show_log
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a name that the terminal cannot show must not end the run
     show_log()
     warnings.filterwarnings("ignore", "torch.meshgrid")  # about Detectron2's code, so of no use to the user
     try:

@@ -42,7 +42,7 @@ def _choose_file(root: Path, split: str | None) -> Path:
 
 
 def _build(path: Path, content: dict[str, Any]) -> Dataset:
-    categories = {int(category["id"]): str(category["name"]).strip() for category in content["categories"]}
+    categories = {int(category["id"]): _class_name(category["name"]) for category in content["categories"]}
     ids = sorted(categories)
     builder = DatasetBuilder("COCO", class_union([categories[i] for i in ids]))
     images = {str(image["id"]): image for image in content["images"]}
@@ -72,6 +72,13 @@ def _build(path: Path, content: dict[str, Any]) -> Dataset:
         size = (int(image["width"]), int(image["height"])) if image.get("width") and image.get("height") else None
         builder.add(files[key].stem if unique_stems else files[key].as_posix(), file, entries[key], size, image["id"])
     return replace(builder.build(), categories=categories, labelled="annotations" in content)
+
+
+def _class_name(name: object) -> str:
+    text = "" if name is None else " ".join(str(name).split())
+    if not text or min(text) < " ":
+        raise ValueError(f"a category is called {name!r}")
+    return text
 
 
 def _image_folder(path: Path, files: list[Path]) -> Path | None:
