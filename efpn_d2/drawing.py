@@ -24,8 +24,9 @@ _FONT_SIZE = 14
 
 
 def class_color(index: int) -> str:
-    """Bright, and far in hue from the classes numbered near it."""
-    red, green, blue = colorsys.hsv_to_rgb(index * 0.381966 % 1, 0.9, 1 - 0.15 * (index // 5 % 2))
+    """Bright, even the blues, and far in hue from the classes numbered near it."""
+    hue = index * 0.381966 % 1
+    red, green, blue = colorsys.hsv_to_rgb(hue, 0.55 if 0.6 < hue < 0.8 else 0.9, 1 - 0.1 * (index // 5 % 2))
     return f"#{int(red * 255):02x}{int(green * 255):02x}{int(blue * 255):02x}"
 
 

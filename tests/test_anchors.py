@@ -3,16 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from detectron2.config import get_cfg
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_anchor_generator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import put, tiny_config
 
+from benchmarks.anchors import held_out_fit, with_sizes
 from efpn_d2 import UserError, fit_anchors, load_config
 from efpn_d2.anchors.clustering import cluster_ratios, cluster_shapes
-from efpn_d2.anchors.fit import anchor_shapes, best_ious, cluster_anchors, training_boxes
+from efpn_d2.anchors.fit import best_ious, cluster_anchors
 from efpn_d2.anchors.levels import lay_on_levels
 from efpn_d2.data.catalog import open_dataset
 
@@ -86,20 +86,11 @@ def test_the_written_config_works_from_another_folder(efpn, synthetic, tmp_path,
     assert cfg.EFPN.CROPS.SIZE == 192 and Path(cfg.DATASETS.TRAIN[0]).exists()
 
 
-@pytest.mark.parametrize("name", ["NWPU", "DOTA"])
-def test_clustered_anchors_beat_the_defaults_on_other_scenes(real_data, name):
-    cfg = load_config(f"{name}/efpn_X_101_32x8d.yaml")
-    if name == "NWPU":
-        fitted, other = open_dataset("nwpu_train"), open_dataset("nwpu_val")
-    else:
-        dataset = open_dataset(real_data / "dota-scoring")
-        scenes = [
-            replace(
-                s, width=max(1024, int(s.labels.boxes[:, 2].max())), height=max(1024, int(s.labels.boxes[:, 3].max()))
-            )
-            for s in dataset.scenes
-        ]
-        fitted, other = replace(dataset, scenes=scenes[::2]), replace(dataset, scenes=scenes[1::2])
-    stock, boxes = get_cfg().MODEL.ANCHOR_GENERATOR, training_boxes(cfg, other)
-    defaults = best_ious(boxes, anchor_shapes(stock.SIZES, stock.ASPECT_RATIOS)).mean()
-    assert best_ious(boxes, fit_anchors(cfg, fitted).shapes).mean() > defaults
+def test_clustered_anchors_beat_the_defaults_on_other_scenes(real_data):
+    dota = with_sizes(open_dataset(real_data / "dota-scoring"))
+    for name, fitted, other in (
+        ("NWPU", open_dataset("nwpu_train"), open_dataset("nwpu_val")),
+        ("DOTA", replace(dota, scenes=dota.scenes[::2]), replace(dota, scenes=dota.scenes[1::2])),
+    ):
+        default, clustered = held_out_fit(f"{name}/efpn_X_101_32x8d.yaml", fitted, other)
+        assert clustered > default

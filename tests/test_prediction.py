@@ -14,6 +14,7 @@ from rasterio.transform import Affine, from_origin
 from scipy import ndimage
 from support import detections, put, put_raster
 
+from benchmarks.inputs import mosaic
 from efpn_d2 import Detector, UserError
 from efpn_d2.data.synthetic import synthetic_scene
 from efpn_d2.geometry import iou
@@ -205,3 +206,13 @@ def test_real_geotiffs(real_data, trained_run, efpn):
             extent = shapely.box(*rasterio.warp.transform_bounds(file.crs, "EPSG:4326", *file.bounds)).buffer(1e-6)
         features = json.loads(Path(f"o/{path.stem}.geojson").read_text())["features"]
         assert features and all(extent.contains(shapely.geometry.shape(feature["geometry"])) for feature in features)
+
+
+def test_real_objects_in_a_utm_mosaic_land_where_they_are(real_data, efpn):
+    pixels, truth = mosaic(2000)
+    assert efpn("predict", put_raster("a.tif", pixels, **UTM), "--out", "o")[0] == 0
+    features = json.loads(Path("o/a.geojson").read_text())["features"]
+    degrees = shapely.bounds([shapely.geometry.shape(feature["geometry"]) for feature in features]).reshape(-1, 2)
+    boxes = ((degrees - [3, 0]) * METRES_PER_DEGREE * [2, -2]).reshape(-1, 4)[:, [0, 3, 2, 1]]
+    np.testing.assert_allclose(boxes, Detector()(pixels).boxes, atol=0.1)
+    assert recall(truth.boxes, boxes) > 0.75

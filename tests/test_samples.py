@@ -1,6 +1,7 @@
 """What the network is shown in training."""
 
 from collections import Counter
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -75,3 +76,11 @@ def test_ignored_pieces_reach_the_model_as_such(tmp_path):
     truth = labels([[10, 10, 40, 40], [50, 50, 80, 80]], difficulty=[0, 2])
     dataset = one_scene(truth, size=(100, 100), image=put(tmp_path / "a.png", size=(100, 100)))
     assert TrainingSamples(tiny_config(settings=TILES), dataset)[0]["instances"].gt_classes.tolist() == [0, IGNORED]
+
+
+def test_shuffling_moves_bands_whole(tmp_path):
+    Image.new("RGB", (100, 100), (10, 20, 30)).save("a.png")
+    dataset = one_scene(labels([10, 10, 40, 40]), size=(100, 100), image=tmp_path / "a.png")
+    settings = TILES | {"EFPN.AUGMENT.COLOR": 0, "EFPN.AUGMENT.BAND_SHUFFLE": 1}
+    samples = TrainingSamples(tiny_config(settings=settings), dataset)
+    assert {tuple(samples[i]["image"][:, 0, 0].tolist()) for i in range(40)} == set(permutations((10, 20, 30)))

@@ -103,7 +103,8 @@ def test_task2_files_as_people_save_them(two_objects, efpn):
 
 
 @pytest.mark.parametrize(
-    "line", ["é a__1 0.9 0 0 20", "other 0.9 0 0 20 20", "é a__1 nan 0 0 20 20", "é a__1 .9 50 50 20 20"]
+    "line",
+    ["é a__1 0.9 0 0 20", "0.9 0 0 20 20", "other 0.9 0 0 20 20", "é a__1 nan 0 0 20 20", "é a__1 .9 50 50 20 20"],
 )
 def test_a_wrong_detection_is_named(two_objects, efpn, line):
     put("d/Task2_ship.txt", f"é a__1 0.9 0 0 20 20\n\n{line}\n")

@@ -81,6 +81,7 @@ def _rules(cfg: CfgNode) -> dict[str, Rule]:
             lambda v: len(v) == 2 and _all_positive(v) and v[0] <= v[1],
         ),
         "EFPN.AUGMENT.ROTATION": _between(0, 1),
+        "EFPN.AUGMENT.BAND_SHUFFLE": _between(0, 1),
         "EFPN.AUGMENT.COLOR": _between(0, 1),
         "EFPN.SOLVER.OPTIMIZER": _one_of(["SGD", "AdamW"]),
         "EFPN.SOLVER.AVERAGE_DECAY": _between(0, 0.99999),

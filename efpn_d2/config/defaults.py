@@ -60,6 +60,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
     augment.QUARTER_TURNS = False  # all eight flips and turns, in place of INPUT.RANDOM_FLIP
     augment.ROTATION = 0.0  # share of crops turned by an arbitrary angle
     augment.COLOR = 0.0  # brightness, contrast and saturation vary by up to this share
+    augment.BAND_SHUFFLE = 0.0  # share of samples whose three bands change places
 
     solver = ours.SOLVER = CfgNode()
     solver.OPTIMIZER = "SGD"  # or AdamW

@@ -30,6 +30,7 @@ class TrainingSamples(torch.utils.data.Dataset[dict[str, Any] | UserError]):
         self.views = build_view_sampler(cfg, dataset)
         self.bands = cfg.EFPN.BANDS
         self.color = cfg.EFPN.AUGMENT.COLOR
+        self.band_shuffle = cfg.EFPN.AUGMENT.BAND_SHUFFLE
         self.format = cfg.INPUT.FORMAT
 
     def __getitem__(self, index: int) -> dict[str, Any] | UserError:
@@ -38,8 +39,11 @@ class TrainingSamples(torch.utils.data.Dataset[dict[str, Any] | UserError]):
             pixels = view.pixels(self.bands)
         except UserError as error:
             return error  # raised in a worker, it would come back with a traceback in its message
+        random = np.random.default_rng([self.views.seed, _COLOR_STREAM, index])
         if self.color:
-            pixels = self._vary_color(pixels, np.random.default_rng([self.views.seed, _COLOR_STREAM, index]))
+            pixels = self._vary_color(pixels, random)
+        if random.random() < self.band_shuffle:
+            pixels = pixels[..., random.permutation(3)]
         boxes, classes, ignored = view.targets(self.views.min_visible)
         instances = Instances(
             pixels.shape[:2],

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from efpn_d2.geometry import best_in_groups, iou, separate_groups, touching_pairs
+from efpn_d2.geometry import best_in_groups, iou
 
 IOU_THRESHOLD = 0.5
 _INCLUSIVE = np.array([0, 0, 1, 1])  # VOC counts both end pixels
@@ -39,18 +39,47 @@ def nearest_objects(boxes: np.ndarray, groups: np.ndarray, truth: np.ndarray, tr
     if len(boxes) == 0 or len(truth) == 0:
         return nearest
     boxes, truth = boxes + _INCLUSIVE, truth + _INCLUSIVE
-    spacing = 4 * max(np.abs(boxes).max(), np.abs(truth).max())
-    # Over half IoU, each box holds the other's centre. That rules out most boxes that merely touch.
-    centres = np.tile((truth[:, :2] + truth[:, 2:]) / 2, 2)
-    box, other = touching_pairs(
-        separate_groups(boxes, groups, spacing), separate_groups(centres, truth_groups, spacing)
-    )
+    box, other = _near_centres(boxes, groups, truth, truth_groups)
     overlap = iou(boxes[box], truth[other])
     close = np.flatnonzero(overlap > IOU_THRESHOLD)
     close = close[np.argsort(other[close], kind="stable")]  # of equal overlaps, the first object wins
     best = close[best_in_groups(box[close], overlap[close])]
     nearest[box[best]] = other[best]
     return nearest
+
+
+def _near_centres(
+    boxes: np.ndarray, groups: np.ndarray, truth: np.ndarray, truth_groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs that include each box with every true box of its group whose centre it holds, as over half IoU it must.
+
+    The centres are sorted along the rows of a grid, so a box's candidates are one run for each row that it
+    crosses. Building a million shapely boxes would take longer than all the rest of the scoring.
+    """
+    centres = (truth[:, :2] + truth[:, 2:]) / 2
+    origin, extent = centres.min(axis=0), np.ptp(centres, axis=0)
+    cell = np.maximum([1, 4 * np.median(truth[:, 3] - truth[:, 1])], extent / [1 << 20, 1 << 10] + 1e-9)
+    columns, rows = (extent / cell).astype(int) + 1
+
+    def place(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        column, row = ((x - origin[0]) / cell[0]).clip(0, columns - 1), ((y - origin[1]) / cell[1]).clip(0, rows - 1)
+        return column.astype(int), row.astype(int)
+
+    column, row = place(*centres.T)
+    keys = (truth_groups * rows + row) * columns + column
+    order = np.argsort(keys)
+    (left, top), (right, bottom) = place(*boxes[:, :2].T), place(*boxes[:, 2:].T)
+    box, row = _ranges(top, bottom + 1)
+    row_start = (groups[box] * rows + row) * columns
+    run, position = _ranges(*(np.searchsorted(keys[order], row_start + x[box]) for x in (left, right + 1)))
+    return box[run], order[position]
+
+
+def _ranges(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every integer of every range, each with the index of its range."""
+    lengths = (ends - starts).clip(0)
+    owner = np.repeat(np.arange(len(starts)), lengths)
+    return owner, np.arange(len(owner)) + (starts - lengths.cumsum() + lengths)[owner]
 
 
 def first_claims(nearest: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ def confusion_matrix(dataset: Dataset, found: Mapping[str, Detections], protocol
     """Rows are true classes and columns detected ones. The last of each is the background."""
     truth = gather_truth(dataset, protocol)
     scene, detections = gather_detections(dataset, found)
-    confident = detections.scores >= min_score
+    confident = np.argsort(-detections.scores, kind="stable")[: (detections.scores >= min_score).sum()]
     scene, detections = scene[confident], detections[confident]
     nearest = nearest_objects(detections.boxes, scene, truth.boxes, truth.scene)
     hits = first_claims(nearest)

@@ -103,22 +103,23 @@ def _unzip(path: Path, folder: Path) -> list[Path]:
 
 
 def _read_task2(path: Path, names: _Names) -> _Rows:
-    # A scene's name may hold spaces, so the five numbers are counted from the right.
-    rows = [row for line in read_text(path).split("\n") if (row := line.strip().rsplit(None, 5))]
-    if not rows:
+    lines = list(filter(None, map(str.strip, read_text(path).split("\n"))))
+    if not lines:
         return _Rows(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 5)))
-    with suppress(ValueError):
-        scene_names, *columns = zip(*rows, strict=True)
-        values = np.array(columns, float).T
+    with suppress(ValueError, IndexError):
+        # A scene's name may hold spaces, so the five numbers are counted from the right.
+        scene_names = [line.rsplit(None, 5)[-6] for line in lines]
+        values = np.loadtxt(lines, usecols=range(-5, 0), comments=None, ndmin=2)
         index = {name: names.scene(name) for name in set(scene_names)}
-        if values.shape[1:] == (5,) and min(index.values()) >= 0 and _plausible(values).all():
+        if min(index.values()) >= 0 and _plausible(values).all():
             label = names.label(unquote(path.stem[len("Task2_") :]))
-            return _Rows(np.array([index[name] for name in scene_names]), np.full(len(rows), label), values)
+            return _Rows(np.fromiter(map(index.get, scene_names), int), np.full(len(lines), label), values)
     raise _first_mistake(path, names)
 
 
 def _plausible(values: np.ndarray) -> np.ndarray:
-    return (np.abs(values) <= MAX_COORDINATE).all(axis=1) & (values[:, 3:] >= values[:, 1:3]).all(axis=1)
+    _, x0, y0, x1, y1 = values.T
+    return (np.abs(values) <= MAX_COORDINATE).all(axis=1) & (x1 >= x0) & (y1 >= y0)
 
 
 def _first_mistake(path: Path, names: _Names) -> UserError:

@@ -72,11 +72,9 @@ def gather_truth(dataset: Dataset, protocol: str) -> Truth:
 
 
 def gather_detections(dataset: Dataset, found: Mapping[str, Detections]) -> tuple[np.ndarray, Detections]:
-    """The scene of each detection, and the detections, best first."""
+    """The scene of each detection, and the detections, scene by scene."""
     parts = [found.get(scene.name, Detections()) for scene in dataset.scenes]
-    everything = Detections.join(parts)
-    order = np.argsort(-everything.scores, kind="stable")
-    return np.repeat(np.arange(len(parts)), [len(part) for part in parts])[order], everything[order]
+    return np.repeat(np.arange(len(parts)), [len(part) for part in parts]), Detections.join(parts)
 
 
 def score(dataset: Dataset, found: Mapping[str, Detections], protocol: str | None = None) -> Scores:
@@ -90,17 +88,21 @@ def score(dataset: Dataset, found: Mapping[str, Detections], protocol: str | Non
     nearest = nearest_objects(
         detections.boxes, scene * count + detections.classes, truth.boxes, truth.scene * count + truth.classes
     )
+    order = np.argsort(-detections.scores, kind="stable")
+    order = order[np.argsort(detections.classes[order].astype(np.min_scalar_type(count)), kind="stable")]
+    nearest, sizes, true_sizes = nearest[order], np.sqrt(area(detections.boxes))[order], np.sqrt(area(truth.boxes))
     hits = first_claims(nearest)
-    members = [np.flatnonzero(detections.classes == label) for label in range(count)]
-    sizes, true_sizes = np.sqrt(area(detections.boxes)), np.sqrt(area(truth.boxes))
+    class_ends = np.bincount(detections.classes, minlength=count).cumsum()[:-1]
 
     def curves_within(low: float, high: float) -> dict[str, Curve]:
         counted = truth.counted & (true_sizes >= low) & (true_sizes < high)
         judged = np.where(nearest >= 0, counted[nearest], (sizes >= low) & (sizes < high))
         objects = np.bincount(truth.classes[counted], minlength=count)
         return {
-            name: Curve.from_hits(hits[own[judged[own]]], total)
-            for name, own, total in zip(dataset.classes, members, objects.tolist())
+            name: Curve.from_hits(own_hits[own_judged], total)
+            for name, own_hits, own_judged, total in zip(
+                dataset.classes, np.split(hits, class_ends), np.split(judged, class_ends), objects.tolist()
+            )
             if total
         }
 

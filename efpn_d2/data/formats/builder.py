@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,12 +26,12 @@ class Entry(NamedTuple):
     difficulty: int = PLAIN
 
 
-def numbers(fields: Iterable[object], where: str) -> list[float]:
+def numbers(fields: Iterable[Any], where: str) -> list[float]:
     values = []
     for text in fields:
         try:
-            value = float(str(text))
-        except ValueError:
+            value = float(text)
+        except (ValueError, TypeError):
             value = math.nan
         if not abs(value) <= MAX_COORDINATE:
             raise UserError(f"{where}: expected a number up to {MAX_COORDINATE:,.0f}, found {text!r}.")

@@ -1,0 +1,13 @@
+# The model that comes with the package: Guided Anchoring, more variety, and a longer schedule.
+_BASE_: efpn_R_18_lite_guided.yaml
+SOLVER:
+  MAX_ITER: 7500
+EFPN:
+  TILES:
+    BACKGROUND_SHARE: 0.15
+  CROPS:
+    ZOOM: [0.42, 1.2]
+  AUGMENT:
+    COLOR: 0.35
+    BAND_SHUFFLE: 0.2
+OUTPUT_DIR: output/nwpu_shipped
