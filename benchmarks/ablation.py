@@ -78,7 +78,11 @@ def main() -> None:
     args = parser.parse_args()
     out = args.out / f"{args.steps}_steps"
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(lambda run: train(out, *run, args.steps), [(v, seed) for v in VARIANTS for seed in args.seeds]))
+        list(
+            pool.map(
+                lambda run: train(out, run[0], run[1], args.steps), [(v, seed) for v in VARIANTS for seed in args.seeds]
+            )
+        )
     print("| Model | mAP | All-point mAP | AR@100 | Parameters (M) | Seconds a step |\n|---|---|---|---|---|---|")
     for variant in VARIANTS:
         print(table_row(variant, [run_folder(out, variant, seed) for seed in args.seeds]))

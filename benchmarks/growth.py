@@ -39,7 +39,7 @@ def _step(config: str, count: int, device: str) -> Work:
     batch = [{"image": image_tensor(mosaic(1024)[0], "BGR"), "instances": truth}]
 
     def step() -> None:
-        with EventStorage(), autocast(model.device, pick_dtype("auto", model.device)):
+        with EventStorage(), autocast(torch.device(device), pick_dtype("auto", torch.device(device))):
             loss = sum(model(batch).values())
         loss.backward()
         loss.item()

@@ -39,3 +39,11 @@ def test_the_part_that_cannot_be_exported_is_named(trained_run, efpn):
         "export", "--model", trained_run, "--out", "m.onnx", "--set", "MODEL.PROPOSAL_GENERATOR.NAME", "RPN"
     )
     assert status == 1 and "MODEL.PROPOSAL_GENERATOR.NAME RPN cannot be exported" in output
+
+
+def test_a_compact_model_file_detects_as_the_original_does(trained_run, efpn):
+    assert efpn("export", "--model", trained_run / "model_best.pth", "--out", "m.safetensors")[0] == 0
+    assert Path("m.safetensors").stat().st_size < 0.6 * (trained_run / "model.safetensors").stat().st_size
+    image = synthetic_scene(400, 300, np.random.default_rng(3))[0]
+    expected, found = (Detector(m, overrides=["EFPN.PRECISION", "fp32"])(image) for m in (trained_run, "m.safetensors"))
+    np.testing.assert_allclose(np.sort(found.boxes, axis=0), np.sort(expected.boxes, axis=0), atol=0.5)

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,11 @@ from support import detections, put, put_raster
 
 from benchmarks.inputs import mosaic
 from efpn_d2 import Detector, UserError
+from efpn_d2.data.catalog import open_dataset
+from efpn_d2.data.formats import nwpu
 from efpn_d2.data.synthetic import synthetic_scene
+from efpn_d2.evaluation.detection_files import read_detections
+from efpn_d2.evaluation.scoring import score
 from efpn_d2.geometry import iou
 from efpn_d2.images.opening import open_image
 from efpn_d2.images.source import Georeference
@@ -216,3 +221,14 @@ def test_real_objects_in_a_utm_mosaic_land_where_they_are(real_data, efpn):
     boxes = ((degrees - [3, 0]) * METRES_PER_DEGREE * [2, -2]).reshape(-1, 4)[:, [0, 3, 2, 1]]
     np.testing.assert_allclose(boxes, Detector()(pixels).boxes, atol=0.1)
     assert recall(truth.boxes, boxes) > 0.75
+
+
+def test_the_shipped_model_names_its_classes_and_finds_real_objects(real_data, efpn):
+    """It was stored in format 1, so this also guards that later releases open such files."""
+    scenes = open_dataset("nwpu_val").sample(13)
+    status, output = efpn(
+        "predict", *(scene.image for scene in scenes), "--out", "o", "--format", "dota", "--no-preview"
+    )
+    assert status == 0 and all(name in output for name in nwpu.CLASSES)
+    dataset = replace(open_dataset("nwpu_val"), scenes=scenes)
+    assert score(dataset, read_detections(Path("o"), dataset)).summary()["mAP"] > 80

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -13,6 +15,7 @@ from PIL import Image, ImageDraw
 from support import put, random_boxes, tiny_config, tiny_options
 
 from efpn_d2 import Trainer, UserError, load_config
+from efpn_d2.engine.preparation import adopt_trained_settings
 from efpn_d2.engine.solver import WeightAverage
 from efpn_d2.weights.reading import read_weights
 
@@ -155,3 +158,23 @@ def test_a_class_that_only_the_val_split_has_is_still_a_class(synthetic):
     shutil.copytree(synthetic, "d")
     put("d/val/labelTxt/synthetic_val_0.txt", "0 0 9 0 9 9 0 9 crane")
     assert Trainer(tiny_config("d")).cfg.EFPN.CLASSES == ["plane", "storage-tank", "tennis-court", "vehicle", "crane"]
+
+
+def test_evaluation_takes_from_the_run_what_shapes_cannot_reveal():
+    settings = {"EFPN.BANDS": [3, 2, 1], "MODEL.EFPN.DILATIONS": [4, 2, 1], "MODEL.AERIAL_HEADS.ROI_CANONICAL_SIZE": 50}
+    cfg, trained = tiny_config(), tiny_config(settings=settings)
+    adopt_trained_settings(cfg, trained, "run")
+    assert cfg == trained
+
+
+def test_a_program_that_abandons_the_loader_still_exits(synthetic):
+    options = tiny_options(synthetic, "run", {"DATALOADER.NUM_WORKERS": 1})
+    put(
+        "program.py",
+        f"""if __name__ == "__main__":
+    from efpn_d2 import Trainer, load_config
+    batches = iter(Trainer.build_train_loader(load_config("demo.yaml", {options})))
+    print(len(next(batches)))
+    """,
+    )
+    assert subprocess.check_output([sys.executable, "program.py"], timeout=120).strip() == b"2"

@@ -1,4 +1,4 @@
-"""Export a trained model to ONNX, and check it against PyTorch."""
+"""Export a trained model to ONNX, checked against PyTorch, or to a half-size model file."""
 
 import argparse
 from pathlib import Path
@@ -9,12 +9,17 @@ from efpn_d2.errors import require_detectron2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.onnx")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="ending in .onnx or .safetensors")
 
 
 def run(args: argparse.Namespace) -> None:
     require_detectron2()
     from efpn_d2.inference.export import export_onnx
+    from efpn_d2.inference.models import export_compact
 
+    if args.out.suffix.lower() == ".safetensors":
+        export_compact(args.model, args.out, args.set)
+        print(f"Wrote {args.out}.")
+        return
     agreement = export_onnx(args.model, args.out, args.set)
     print(f"Wrote {args.out}. ONNX Runtime reproduced {agreement:.1%} of PyTorch's detections on test tiles.")

@@ -7,7 +7,7 @@ from efpn_d2.errors import require_detectron2
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="RUN_OR_FILE", help="a run folder, or a model file")
+    parser.add_argument("--model", metavar="RUN_OR_FILE", help="a run folder or model file; by default, our NWPU model")
     parser.add_argument(
         "--set", nargs=2, action="extend", default=[], metavar=("KEY", "VALUE"), help="change a config value"
     )

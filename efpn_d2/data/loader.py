@@ -1,7 +1,9 @@
 """Views as the batches that a Detectron2 model trains on."""
 
+import atexit
 import signal
-from collections.abc import Iterator
+import weakref
+from collections.abc import Generator, Iterator
 from itertools import count
 from typing import Any
 
@@ -78,6 +80,12 @@ class TrainLoader:
             )
 
     def __iter__(self) -> Iterator[Batch]:
+        batches = self._batches()
+        # Workers ignore SIGTERM, so Python would wait for ever at exit on any that were not stopped.
+        atexit.register(_close, weakref.ref(batches))
+        return batches
+
+    def _batches(self) -> Generator[Batch, None, None]:
         size, rank, ranks = self.batch_size, comm.get_rank(), comm.get_world_size()
         loader: DataLoader[Any] = DataLoader(
             self.samples,
@@ -93,6 +101,11 @@ class TrainLoader:
                 if isinstance(item, UserError):
                     raise item
             yield batch
+
+
+def _close(reference: "weakref.ref[Generator[Batch, None, None]]") -> None:
+    if (batches := reference()) is not None:
+        batches.close()
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:

@@ -19,7 +19,7 @@ from efpn_d2.hardware import pick_device
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# What a model's outputs mean. These always come from the trained model, never from the config file.
+# Settings that the weights depend on. These come from the trained model, never from the config file.
 TRAINED_KEYS = (
     "EFPN.CLASSES",
     "MODEL.ROI_HEADS.NUM_CLASSES",
@@ -29,6 +29,11 @@ TRAINED_KEYS = (
     "MODEL.ANCHOR_GENERATOR.OFFSET",
     "MODEL.GUIDED_ANCHORING.SIGMA",
     "MODEL.GUIDED_ANCHORING.SHAPES_FROM_ANCHORS",
+    "MODEL.AERIAL_HEADS.ROI_CANONICAL_SIZE",
+    "MODEL.EFPN.DILATIONS",
+    "MODEL.RESNETS.STRIDE_IN_1X1",
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS",
+    "MODEL.RPN.BBOX_REG_WEIGHTS",
     "MODEL.PIXEL_MEAN",
     "MODEL.PIXEL_STD",
     "INPUT.FORMAT",
@@ -59,6 +64,7 @@ def adopt_trained_settings(cfg: CfgNode, trained: CfgNode, source: str, insisted
         if key in insisted and get_value(cfg, key) != value:
             raise UserError(f"{source} was trained with {key} {value}. Leave that key out, or fine-tune in a new run.")
         set_value(cfg, key, value)
+    cfg.EFPN.BANDS = cfg.EFPN.BANDS or trained.EFPN.BANDS
     cfg.EFPN.CLUSTER_ANCHORS = False
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -73,15 +74,13 @@ class RasterImage(ImageSource):
             self.masked = MaskFlags.all_valid not in file.mask_flag_enums[self.bands[0] - 1]
             self.georeference = _georeference(file)
         self._decoded: ArrayImage | None = None
-        self._stretch: Stretch | None = None
 
     def read(self, window: Window, size: Size) -> np.ndarray:
         if self.sequential:
             return self._whole().read(window, size)
         pixels, valid = self._read_raw(window, size)
         if pixels.dtype != np.uint8:
-            self._stretch = self._stretch or Stretch.fit(self._samples())
-            pixels = self._stretch.apply(pixels)
+            pixels = _scene_stretch(self.path.absolute(), self.path.stat().st_mtime_ns, tuple(self.bands)).apply(pixels)
         return pixels if valid is None or valid.all() else pixels * valid[..., None]
 
     def has_data(self, window: Window) -> bool:
@@ -135,6 +134,13 @@ class RasterImage(ImageSource):
             pixels, valid = self._read_raw((0, 0, self.width, self.height), (2048, 2048))
             return pixels[valid]
         return samples
+
+
+@lru_cache(maxsize=65536)
+def _scene_stretch(path: Path, modified: int, bands: tuple[int, ...]) -> Stretch:
+    """Remembered, because training opens a scene anew for each sample."""
+    with RasterImage(path, bands) as image:
+        return Stretch.fit(image._samples())
 
 
 def _palette(file: Any) -> np.ndarray | None:

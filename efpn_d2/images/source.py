@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -47,7 +47,7 @@ class ImageSource(ABC):
         size = max(1, round(self.width * zoom)), max(1, round(self.height * zoom))
         return self.read((0, 0, self.width, self.height), size)
 
-    def __enter__(self) -> "ImageSource":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -1,8 +1,11 @@
 """The Python API for prediction."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from detectron2.utils import comm
 
 from efpn_d2.errors import UserError
 from efpn_d2.images.opening import ImageLike, find_images, open_image
@@ -12,6 +15,8 @@ from efpn_d2.inference.models import load_tile_model
 from efpn_d2.inference.prediction import Prediction, require_georeference
 from efpn_d2.inference.scenes import OnProgress, SceneDetector
 
+logger = logging.getLogger(__name__)
+
 CONFIDENT = 0.5
 _USUAL_FLOOR = 0.05  # under this, a model drops detections itself unless told not to
 
@@ -20,7 +25,8 @@ class Detector:
     """Finds objects in images of any size.
 
     Args:
-        model: a run folder, or a .safetensors, .pth or .onnx file that efpn_d2 wrote.
+        model: a run folder, or a .safetensors, .pth or .onnx file that efpn_d2 wrote. By default, the
+            NWPU VHR-10 model that comes with the package, which is for research use only.
         score: the least score to report. None gives all that evaluation would see.
         device: such as "cpu" or "cuda:1". A GPU by default, if there is one.
         bands: the bands to read as red, green and blue, from 1. By default, those of training.
@@ -56,11 +62,14 @@ class Detector:
             "EFPN.TEST.SCALES": scales,
             "EFPN.TEST.FLIP": flip,
         }
-        pairs = [part for pair in named.items() if pair[1] is not None for part in pair]
+        pairs: list[Any] = [part for pair in named.items() if pair[1] is not None for part in pair]
         if score is not None and score < _USUAL_FLOOR:
             pairs += ["MODEL.ROI_HEADS.SCORE_THRESH_TEST", score]
         self.cfg, tile_model = load_tile_model(model, [*overrides, *pairs])
         self.classes: tuple[str, ...] = tuple(self.cfg.EFPN.CLASSES)
+        if model is None and comm.is_main_process():
+            # A warning, so that it shows without any logging set up: other objects would silently go unfound.
+            logger.warning("Using the built-in NWPU model (research use only). It knows: %s.", ", ".join(self.classes))
         self.score, self.resolution = score, resolution
         self._scenes = SceneDetector.from_config(self.cfg, tile_model)
 

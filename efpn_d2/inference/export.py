@@ -73,7 +73,7 @@ def export_onnx(model: str | Path | None, path: Path, overrides: Sequence[Any] =
     onnx = import_extra("onnx")
     import_extra("onnxruntime")
     if path.suffix.lower() != ".onnx":
-        raise UserError(f"The exported file's name must end in .onnx, not {path.name}.")
+        raise UserError(f"The exported file's name must end in .onnx or .safetensors, not {path.name}.")
     cfg, network = load_network(model, [*overrides, "MODEL.DEVICE", "cpu"])
     _refuse_what_cannot_export(cfg)
     inputs = torch.as_tensor(_sample(_TRACED_SIZE)), torch.tensor(0.0)

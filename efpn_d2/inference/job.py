@@ -45,8 +45,6 @@ class PredictionJob:
         # DOTA and COCO files are for scoring, which needs the faint detections too.
         least = self.score if self.score is not None or self.format in FILES_PER_JOB else CONFIDENT
         detector = Detector(score=least, **self.detector_options)
-        if comm.is_main_process():
-            logger.info("The model knows: %s.", ", ".join(detector.classes))
         share = list(zip(unique_names(self.images), self.images))[comm.get_rank() :: comm.get_world_size()]
         outcome = _Outcome()
         try:

@@ -16,11 +16,14 @@ from efpn_d2.modeling.build import build_fast_model
 from efpn_d2.weights.loading import load_trained
 from efpn_d2.weights.reading import read_weights
 from efpn_d2.weights.run_folder import RunFolder
+from efpn_d2.weights.writing import write_model
+
+SHIPPED_MODEL = Path(__file__).parent.parent / "shipped" / "nwpu.safetensors"
 
 
 def load_network(model: str | Path | None, overrides: Sequence[Any] = ()) -> tuple[CfgNode, nn.Module]:
-    if model is None:
-        raise UserError("Name a trained model: the OUTPUT_DIR of a run, or its model.safetensors.")
+    """With no `model`, the one that comes with the package."""
+    model = SHIPPED_MODEL if model is None else model
     folder = Path(model).expanduser()
     path = RunFolder(folder).trained_model() if folder.is_dir() else model
     if path is None:
@@ -36,6 +39,13 @@ def load_network(model: str | Path | None, overrides: Sequence[Any] = ()) -> tup
     network = build_fast_model(cfg)
     load_trained(network, weights)
     return cfg, network.eval()
+
+
+def export_compact(model: str | Path | None, path: Path, overrides: Sequence[Any] = ()) -> None:
+    """A model file of half the size: kernels in fp16, the norms' statistics and the biases as they are."""
+    cfg, network = load_network(model, [*overrides, "MODEL.DEVICE", "cpu"])
+    tensors = {name: value.half() if value.ndim > 1 else value for name, value in network.state_dict().items()}
+    write_model(path, cfg, tensors)
 
 
 def load_tile_model(model: str | Path | None, overrides: Sequence[Any] = ()) -> tuple[CfgNode, TileModel]:

@@ -93,7 +93,7 @@ def _fuse_children(parent: nn.Module, dtype: torch.dtype) -> None:
     for position, (name, child) in enumerate(parent.named_children()):
         if type(child) in (BasicBlock, BottleneckBlock):
             setattr(parent, name, FusedBlock(child, dtype, first=position == 0))
-        elif type(child) is BasicStem:
+        elif type(child) is BasicStem and isinstance(child.conv1, nn.Conv2d):
             setattr(parent, name, nn.Sequential(FusedConv(child.conv1, dtype, relu=True), nn.MaxPool2d(3, 2, 1)))
         elif type(child) in _CONVOLUTIONS and isinstance(child, nn.Conv2d) and not isinstance(child.padding, str):
             setattr(parent, name, FusedConv(child, dtype))

@@ -75,10 +75,10 @@ class SampledRPN(RPN):
 
     def top_indices(self, logits: Tensor) -> Tensor:
         """The anchors of one level that are worth decoding."""
-        index = torch.arange(logits.shape[0], device=logits.device)
-        if not self.training:
-            index = index[logits.float().sigmoid() >= self.min_objectness]
-        return index[top_k(logits[index], self.pre_nms_topk[self.training])]
+        if self.training:
+            return top_k(logits, self.pre_nms_topk[True])
+        likely = (logits.sigmoid() >= self.min_objectness).nonzero()[:, 0]
+        return likely[top_k(logits[likely], self.pre_nms_topk[False])]
 
     def choose(self, levels: list[tuple[Tensor, Tensor, Tensor]], image_size: tuple[int, int]) -> Instances:
         """One image's proposals, from the (anchors, logits, deltas) of each level."""
