@@ -4,9 +4,9 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.12
+  - python>=3.11,<3.13
   - detectron2
-  - pytorch
+  - pytorch>=2.6
   - torchvision
   - numpy
   - pillow

@@ -48,6 +48,12 @@ def test_few_or_identical_boxes_each_get_an_anchor(boxes):
     assert best_ious(np.array(boxes, float), cluster_anchors(boxes, STRIDES).shapes).min() > 0.9
 
 
+def test_a_rare_large_class_is_within_reach_of_an_anchor():
+    random = np.random.default_rng(0)
+    cars, harbors = random.lognormal(3, 0.4, (10_000, 2)), random.uniform(250, 350, (30, 2))
+    assert best_ious(harbors, cluster_anchors(np.vstack([cars, harbors]), STRIDES).shapes).min() > 0.24
+
+
 def test_no_boxes_is_an_error():
     with pytest.raises(UserError, match="at least one box"):
         cluster_anchors(np.zeros((0, 2)), STRIDES)

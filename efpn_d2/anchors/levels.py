@@ -7,6 +7,7 @@ import numpy as np
 
 _ALIKE = 1.1  # scales closer than this are one scale
 _MIN_STRIDES = 2  # a smaller anchor falls between the cells of its level
+_WIDEST_REACH = 2
 _WORTHWHILE_FIT = 0.05
 
 
@@ -16,6 +17,9 @@ def lay_on_levels(scales: np.ndarray, box_scales: np.ndarray, strides: Sequence[
     for scale in np.sort(scales).tolist():
         if not chosen or scale > chosen[-1] * _ALIKE:
             chosen.append(scale)
+    # Clusters follow the many small objects, and would leave a rare large class with no anchor near its size.
+    while chosen[-1] * _WIDEST_REACH < np.quantile(box_scales, 0.999):
+        chosen.append(chosen[-1] * _WIDEST_REACH)
     per_level = next(n for n in count(1) if len(chosen) <= n * len(strides) and _suits(chosen, n, strides))
 
     quantiles = np.quantile(box_scales, np.linspace(0.005, 0.995, 199))
