@@ -34,6 +34,7 @@ def test_a_run_learns_and_leaves_its_reports(trained_run):
     assert names >= {"precision_recall.png", "confusion.png", "detections.jpg"}
     assert any(name.startswith("events.out.tfevents") for name in names)
     records = [json.loads(line) for line in (trained_run / "metrics.json").read_text().splitlines()]
+    assert len({record["iteration"] for record in records}) == len(records)
     assert records[-1]["bbox/mAP"] == scores_in(trained_run)["mAP"]
 
 

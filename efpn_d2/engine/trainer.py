@@ -12,7 +12,7 @@ from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
-from detectron2.utils.events import EventWriter, JSONWriter, TensorboardXWriter
+from detectron2.utils.events import EventStorage, EventWriter, JSONWriter, TensorboardXWriter
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -108,11 +108,12 @@ class Trainer(DefaultTrainer):
             logger.info("The trained model is %s", self.folder.path / MODEL_FILE)
         self.iter = self.max_iter - 1
         results = self.evaluate()
-        if comm.is_main_process():
-            for writer in self.build_writers():
-                with self.storage:
+        if figures := flatten_results_dict(results):
+            with EventStorage(self.max_iter) as storage:  # a new one, or the last losses would be written again
+                storage.put_scalars(**figures, smoothing_hint=False)
+                for writer in self.build_writers():
                     writer.write()
-                writer.close()
+                    writer.close()
         return results
 
     def run_step(self) -> None:
