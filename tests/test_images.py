@@ -24,6 +24,7 @@ def test_lossless_files_arrays_and_pil_images_agree(name):
     Image.fromarray(RGB).save(name, "PNG" if name.endswith("jpg") else None)
     for image in (name, RGB, Image.fromarray(RGB)):
         assert (open_image(image).read((10, 20, 70, 50), (60, 30)) == RGB[20:50, 10:70]).all()
+        assert (open_image(image).overview(77) == open_image(RGB).overview(77)).all()
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "L", "LA", "P", "1"])

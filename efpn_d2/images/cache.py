@@ -22,7 +22,7 @@ def cache_folder() -> Path:
 
 
 def open_for_random_access(path: Path, bands: Sequence[int] = ()) -> ImageSource:
-    """`open_image`, through the cache if that makes windows cheaper. The pixels are the same either way."""
+    """`open_image`, through the cache if that makes windows cheaper. The copy is lossless."""
     image = open_image(path, bands)
     if image.width * image.height <= _WORTH_CACHING or not image.sequential:
         return image

@@ -24,11 +24,13 @@ from efpn_d2.images.source import (
     ImageSource,
     Size,
     Window,
+    resize,
 )
 
 # These can only be decoded from the top, so a window costs as much as all the rows above it.
 SEQUENTIAL_DRIVERS = frozenset({"PNG", "JPEG", "WEBP", "GIF", "BIGGIF"})
 _BLOCK_CACHE_BYTES = 64 << 20
+_LARGEST_WINDOW = 4096 * 4096
 _SAMPLE_GRID, _SAMPLE_SIDE = 8, 128
 
 
@@ -78,17 +80,21 @@ class RasterImage(ImageSource):
     def read(self, window: Window, size: Size) -> np.ndarray:
         if self.sequential:
             return self._whole().read(window, size)
-        pixels, valid = self._read_raw(window, size)
+        # Resizing as other images do gives the same detections in any format. Only a window too large to
+        # hold is left to GDAL, which can use overviews.
+        too_large = (window[2] - window[0]) * (window[3] - window[1]) > _LARGEST_WINDOW
+        pixels, valid = self._read_raw(window, size if too_large else None)
         if pixels.dtype != np.uint8:
             pixels = _scene_stretch(self.path.absolute(), self.path.stat().st_mtime_ns, tuple(self.bands)).apply(pixels)
-        return pixels if valid is None or valid.all() else pixels * valid[..., None]
+        return resize(pixels if valid is None or valid.all() else pixels * valid[..., None], size)
 
     def has_data(self, window: Window) -> bool:
         if not self.masked and np.dtype(self.file.dtypes[0]).kind != "f":
             return True
         if self.sequential:
             return self._whole().has_data(window)
-        valid = self._read_raw(window)[1]
+        x0, y0, x1, y1 = window
+        valid = self._read_raw(window, (min(x1 - x0, 4096), min(y1 - y0, 4096)))[1]
         return valid is None or bool(valid.any())
 
     def close(self) -> None:

@@ -24,6 +24,12 @@ class Georeference(NamedTuple):
     crs: Any
 
 
+def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
+    if size == (pixels.shape[1], pixels.shape[0]):
+        return pixels
+    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+
+
 class ImageSource(ABC):
     """An image of any depth and band count, read as 8-bit RGB."""
 
@@ -84,9 +90,7 @@ class ArrayImage(ImageSource):
             pixels = self.stretch.apply(pixels)
         if self.valid is not None:
             pixels = pixels * self.valid[y0:y1, x0:x1, None]
-        if size != (x1 - x0, y1 - y0):
-            pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
-        return pixels
+        return resize(pixels, size)
 
     def has_data(self, window: Window) -> bool:
         x0, y0, x1, y1 = window

@@ -44,9 +44,9 @@ class TileGraph(nn.Module):
 
     def forward(self, image: Tensor, min_score: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         network, heads = self.network, self.network.roi_heads
-        # At a `min_score` of 0 nothing is filtered, so any image exercises the whole graph.
+        # At a negative `min_score` nothing is filtered, so any image exercises the whole graph.
         for name, value in self.thresholds.items():
-            setattr(network.proposal_generator, name, (min_score > 0) * value)
+            setattr(network.proposal_generator, name, (min_score >= 0) * value)
         height, width = image.shape[:2]
         planes = image.float().permute(2, 0, 1)
         planes = ((planes.flip(0) if self.bgr else planes) - network.pixel_mean) / network.pixel_std
@@ -76,7 +76,7 @@ def export_onnx(model: str | Path | None, path: Path, overrides: Sequence[Any] =
         raise UserError(f"The exported file's name must end in .onnx or .safetensors, not {path.name}.")
     cfg, network = load_network(model, [*overrides, "MODEL.DEVICE", "cpu"])
     _refuse_what_cannot_export(cfg)
-    inputs = torch.as_tensor(_sample(_TRACED_SIZE)), torch.tensor(0.0)
+    inputs = torch.as_tensor(_sample(_TRACED_SIZE)), torch.tensor(-1.0)
     axes = {INPUTS[0]: {0: "height", 1: "width"}} | {name: {0: "detections"} for name in OUTPUTS}
     with atomic_path(path) as partial:
         with warnings.catch_warnings(), torch.no_grad():
@@ -141,7 +141,7 @@ def _compare(cfg: CfgNode, network: Any, exported: OnnxTileModel) -> float:
     for tile in map(_sample, _CHECKED_SIZES):
         with torch.no_grad():
             expected = as_detections(network([{"image": image_tensor(tile, cfg.INPUT.FORMAT)}])[0]["instances"])
-        agreed += _found_again(expected[:_COMPARED], exported.detect(tile, 0.0))
+        agreed += _found_again(expected[:_COMPARED], exported.detect(tile, -1.0))
     return float(np.mean(agreed)) if agreed else 0.0
 
 
