@@ -43,6 +43,8 @@ def train(out: Path, variant: str, seed: int, steps: int) -> None:
         "MODEL.ANCHOR_GENERATOR.SIZES": unfitted.SIZES,
         "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": unfitted.ASPECT_RATIOS,
         "MODEL.AERIAL_HEADS.MIN_OBJECTNESS": 0.0,  # so that recall is not cut short
+        "MODEL.RPN.PRE_NMS_TOPK_TEST": 1000,
+        "MODEL.RPN.POST_NMS_TOPK_TEST": 1000,
         "DATALOADER.NUM_WORKERS": 0,
         "SOLVER.MAX_ITER": steps,
         "SOLVER.CHECKPOINT_PERIOD": 200,

@@ -120,6 +120,15 @@ def test_a_resume_never_clusters_again_and_may_run_longer(synthetic, monkeypatch
     assert json.loads(Path("run/metrics.json").read_text().splitlines()[-1])["iteration"] == 5
 
 
+def test_every_file_of_a_finished_run_follows_a_changed_config(synthetic):
+    run(tiny_config(synthetic, settings={"DATASETS.TEST": []}))
+    run(tiny_config(synthetic, settings={"DATASETS.TEST": [], "EFPN.TEST.SCALES": [0.5]}))
+    for name in ("model_final.pth", "model.safetensors"):
+        assert read_weights(f"run/{name}").config.EFPN.TEST.SCALES == [0.5]
+    with pytest.raises(UserError, match="already taken 4 steps"):
+        run(tiny_config(synthetic, settings={"SOLVER.MAX_ITER": 2}))
+
+
 def test_a_used_folder_is_refused_and_an_empty_one_is_announced(synthetic, caplog):
     cfg = tiny_config(synthetic, settings={"DATASETS.TEST": []})
     run(cfg)

@@ -1,5 +1,13 @@
 # The model that comes with the package: Guided Anchoring, more variety, and a longer schedule.
 _BASE_: efpn_R_18_lite_guided.yaml
+MODEL:
+  AERIAL_HEADS:
+    MIN_OBJECTNESS: 0.0
+  GUIDED_ANCHORING:
+    LOCATION_THRESHOLD: 0.01
+  RPN:
+    PRE_NMS_TOPK_TEST: 1000
+    POST_NMS_TOPK_TEST: 1000
 SOLVER:
   MAX_ITER: 7500
 EFPN:

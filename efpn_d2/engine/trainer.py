@@ -80,7 +80,7 @@ class Trainer(DefaultTrainer):
         if resume and checkpoint:
             load_trained(self.network, checkpoint)
             self.load_state_dict(checkpoint.extras["efpn_trainer"])
-            self._check_same_batch(checkpoint)
+            self._check_schedule(checkpoint)
             logger.info("Resuming from %s at step %d.", checkpoint.source, self.start_iter)
         else:
             if not (resume and on_main_rank(self.folder.trained_model) is None):
@@ -102,11 +102,13 @@ class Trainer(DefaultTrainer):
             TrainerBase.train(self, self.start_iter, self.max_iter)
         finally:
             self._trainer.close()
+        self.iter = self.max_iter - 1
+        if self.start_iter == self.max_iter:  # no step was left, but the config may have changed
+            self.save_checkpoint()
         if comm.is_main_process():
             write_model(self.folder.path / MODEL_FILE, self.cfg, self.weights())
             history.plot_losses(self.folder.path)
             logger.info("The trained model is %s", self.folder.path / MODEL_FILE)
-        self.iter = self.max_iter - 1
         results = self.evaluate()
         if figures := flatten_results_dict(results):
             with EventStorage(self.max_iter) as storage:  # a new one, or the last losses would be written again
@@ -230,8 +232,10 @@ class Trainer(DefaultTrainer):
             raise UserError(f"{path} is from another trainer. Pass it as MODEL.WEIGHTS, with another OUTPUT_DIR.")
         return checkpoint
 
-    def _check_same_batch(self, checkpoint: Weights) -> None:
+    def _check_schedule(self, checkpoint: Weights) -> None:
         assert checkpoint.config is not None
+        if self.start_iter > self.max_iter:
+            raise UserError(f"The run has already taken {self.start_iter} steps, more than SOLVER.MAX_ITER.")
         before, now = checkpoint.config.SOLVER.IMS_PER_BATCH, self.cfg.SOLVER.IMS_PER_BATCH
         if before != now:
             raise UserError(

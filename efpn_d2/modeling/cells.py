@@ -49,24 +49,27 @@ class CellTable:
             rows = F.embedding((first[:, None] + y * width + x) * inside, self.rows)
             return (rows * inside[:, :, None]).flatten(1)
 
+        # The four corners lead and the M × 9 × groups taps follow, so that the arithmetic is vectorised.
         groups = offsets.shape[2]
-        first, height, width = (value[:, None, None, None] for value in (first, height, width))
-        y, y_weights = _two_nearest(y[:, :, None] + offsets[..., 0], height)
-        x, x_weights = _two_nearest(x[:, :, None] + offsets[..., 1], width)
-        group = torch.arange(groups, device=cells.device)[:, None, None]
-        rows = ((first + y * width)[..., :, None] + x[..., None, :]) * groups + group
-        weights = y_weights[..., :, None] * x_weights[..., None, :]
-        table = self.rows.reshape(-1, channels // groups)
-        return weighted_rows(table, rows.reshape(-1, 4), weights.reshape(-1, 4)).reshape(-1, 9 * channels)
+        first, height, width = (value.int()[:, None] for value in (first, height, width))
+        y, y_weights = _two_nearest((y[:, :, None] + offsets[..., 0]).reshape(-1, 9 * groups), height)
+        x, x_weights = _two_nearest((x[:, :, None] + offsets[..., 1]).reshape(-1, 9 * groups), width)
+        group = torch.arange(9 * groups, device=cells.device).int() % groups
+        rows = ((first + y * width) * groups + group)[:, None] + x * groups
+        weights = y_weights[:, None] * x_weights
+        rows, weights = (torch.stack(value.reshape(4, -1).unbind(), dim=1) for value in (rows, weights))
+        return weighted_rows(self.rows.reshape(-1, channels // groups), rows, weights).reshape(-1, 9 * channels)
 
 
 def _two_nearest(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
     """The cells on either side of each position and their linear weights, which are zero beyond the edge."""
-    below = position.floor()
+    below = position.detach().floor()
+    cells = torch.stack([below, below + 1])
+    nearest_inside = cells.clamp(min=0).minimum(size.float() - 1)
     fraction = position - below
-    cells = torch.stack([below, below + 1], dim=-1).long()
-    inside = (cells >= 0) & (cells < size)
-    return cells * inside, torch.stack([1 - fraction, fraction], dim=-1) * inside
+    return nearest_inside.int(), torch.stack([1 - fraction, fraction]) * (1 - (cells - nearest_inside).abs()).clamp(
+        min=0
+    )
 
 
 def weighted_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
