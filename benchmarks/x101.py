@@ -23,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.inputs import mosaic
 from benchmarks.measuring import Row, Setting, Work, measure
 from efpn_d2 import Detector, Trainer, load_config
+from efpn_d2.compat import quiet_path_manager
 from efpn_d2.hardware import autocast, pick_dtype
 from efpn_d2.weights.writing import write_model
 
@@ -69,6 +70,7 @@ def _efpn(device: str, *overrides: Any) -> CfgNode:
 
 
 def _stock_fpn(device: str) -> CfgNode:
+    quiet_path_manager()
     cfg = get_cfg()
     zoo = Path(detectron2.__file__).parent / "model_zoo/configs"
     cfg.merge_from_file(str(zoo / "COCO-Detection/faster_rcnn_X_101_32x8d_FPN_3x.yaml"))
