@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.inputs import mosaic
 from benchmarks.measuring import Row, Setting, Work, measure
 from efpn_d2 import Detector, Trainer, load_config
-from efpn_d2.compat import quiet_path_manager
+from efpn_d2.compat import quiet_detectron2
 from efpn_d2.hardware import autocast, pick_dtype
 from efpn_d2.weights.writing import write_model
 
@@ -40,7 +40,9 @@ def rows(setting: Setting) -> Iterator[Row]:
     yield Row(
         work, "stock X101-FPN, mixed precision, channels-last", ours, measure(_predictor, _stock_fpn(device), True)
     )
-    yield Row(work, "the same EFPN in plain fp32", ours, measure(_predictor, _efpn(device, *_STOCK_HEADS), False))
+    plain = measure(_predictor, _efpn(device, *_STOCK_HEADS), False)
+    yield Row(work, "the same EFPN in plain fp32", ours, plain)
+    yield Row(f"{work}, held to fp32", "the same", measure(_detector, device, setting.scratch, "fp32"), plain)
     operations, peak = (
         measure(_count_operations, repeats=1, warm_ups=0),
         measure(_large_convolution, device, repeats=30),
@@ -70,7 +72,7 @@ def _efpn(device: str, *overrides: Any) -> CfgNode:
 
 
 def _stock_fpn(device: str) -> CfgNode:
-    quiet_path_manager()
+    quiet_detectron2()
     cfg = get_cfg()
     zoo = Path(detectron2.__file__).parent / "model_zoo/configs"
     cfg.merge_from_file(str(zoo / "COCO-Detection/faster_rcnn_X_101_32x8d_FPN_3x.yaml"))
@@ -93,10 +95,10 @@ def _tame(model: nn.Module) -> nn.Module:
     return model
 
 
-def _detector(device: str, scratch: Path) -> Work:
+def _detector(device: str, scratch: Path, precision: str = "auto") -> Work:
     path, cfg = scratch / "x101.safetensors", _efpn("cpu")
     measure(_write_model, path, cfg, repeats=1, warm_ups=0)  # elsewhere, to keep it out of the peak memory
-    detector, image = Detector(path, device=device), mosaic(800)[0]
+    detector, image = Detector(path, device=device, overrides=["EFPN.PRECISION", precision]), mosaic(800)[0]
     return lambda: detector(image)
 
 

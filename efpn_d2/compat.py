@@ -1,5 +1,7 @@
 """What differs between Detectron2 0.6 and its main branch. Both call themselves 0.6."""
 
+import warnings
+
 import torch.distributed as dist
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
@@ -28,6 +30,8 @@ def create_local_process_group(ranks_per_machine: int) -> None:
         comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(ranks_per_machine)
 
 
-def quiet_path_manager() -> None:
-    """The iopath that 0.6 pins prints a traceback from its telemetry on first use."""
+def quiet_detectron2() -> None:
+    """Silence what no user can act on: 0.6's dated PyTorch calls, and a traceback from its iopath's telemetry."""
     PathManager.set_logging(False)
+    warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="detectron2")

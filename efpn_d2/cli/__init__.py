@@ -6,7 +6,6 @@ Each subcommand imports its work when it runs, so that --help is instant.
 import argparse
 import io
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 
 from efpn_d2.cli import anchors, demo, export, inspect, predict, score, tile, train
@@ -35,7 +34,6 @@ def run_politely(command: Callable[[], int | None]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a name that the terminal cannot show must not end the run
     show_log()
-    warnings.filterwarnings("ignore", "torch.meshgrid")  # about Detectron2's code, so of no use to the user
     try:
         return command() or 0
     except UserError as error:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from detectron2.engine import launch as detectron2_launch
 from detectron2.utils import comm
 
-from efpn_d2.compat import create_local_process_group
+from efpn_d2.compat import create_local_process_group, quiet_detectron2
 from efpn_d2.engine.hooks import STOP_SIGNALS
 from efpn_d2.errors import UserError
 
@@ -97,6 +97,7 @@ def _forward(number: int, frame: FrameType | None) -> None:
 
 
 def _join(local_rank: int, device: str, cluster: Cluster) -> None:
+    quiet_detectron2()
     if device == "cuda":
         torch.cuda.set_device(local_rank)
     else:

@@ -16,7 +16,7 @@ from detectron2.utils.events import EventStorage, EventWriter, JSONWriter, Tenso
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from efpn_d2.compat import quiet_path_manager
+from efpn_d2.compat import quiet_detectron2
 from efpn_d2.config.datasets import evaluation_data, evaluation_dataset, training_data
 from efpn_d2.data.loader import TrainLoader
 from efpn_d2.engine import history
@@ -183,7 +183,7 @@ class Trainer(DefaultTrainer):
         ]
 
     def build_writers(self) -> list[EventWriter]:
-        quiet_path_manager()
+        quiet_detectron2()
         return [
             JSONWriter(str(self.folder.path / history.METRICS_FILE)),
             TensorboardXWriter(str(self.folder.path)),

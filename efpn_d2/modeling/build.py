@@ -5,6 +5,7 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 from torch import nn
 
+from efpn_d2.compat import quiet_detectron2
 from efpn_d2.errors import UserError
 from efpn_d2.hardware import reuse_freed_memory
 from efpn_d2.modeling.folding import fold_frozen_norms
@@ -12,6 +13,7 @@ from efpn_d2.modeling.folding import fold_frozen_norms
 
 def build_fast_model(cfg: CfgNode) -> nn.Module:
     """Detectron2's `build_model`, channels-last and with frozen norms folded. The state dict is the same."""
+    quiet_detectron2()
     try:
         model = build_model(cfg)
     except (AssertionError, KeyError, ValueError) as error:  # how Detectron2 reports a bad setting

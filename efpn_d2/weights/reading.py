@@ -14,7 +14,7 @@ from detectron2.utils.file_io import PathManager
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from efpn_d2.compat import quiet_path_manager
+from efpn_d2.compat import quiet_detectron2
 from efpn_d2.config.loading import parse_stored_config
 from efpn_d2.errors import UserError
 
@@ -61,7 +61,7 @@ def fetch(source: str) -> Path:
         return path
     try:
         if "://" in source:
-            quiet_path_manager()
+            quiet_detectron2()
             return Path(PathManager.get_local_path(source))
         if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and path.suffix not in _SUFFIXES and not path.parent.exists():
             return _from_hub(source)
