@@ -10,7 +10,7 @@ from detectron2.utils import comm
 
 from efpn_d2.config.datasets import evaluation_data
 from efpn_d2.console import show_log
-from efpn_d2.engine.preparation import adopt_trained_settings, on_main_rank
+from efpn_d2.engine.preparation import adopt_trained_settings, on_main_rank, set_classes
 from efpn_d2.engine.trainer import Trainer
 from efpn_d2.errors import UserError
 from efpn_d2.files import make_folder
@@ -39,8 +39,7 @@ def evaluate(cfg: CfgNode, overridden: Sequence[str] = (), trainer_class: type[T
     if weights.config:
         adopt_trained_settings(cfg, weights.config, weights.source, overridden)
     else:
-        cfg.EFPN.CLASSES = list(evaluation_data(cfg)[0].classes)
-        cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = len(cfg.EFPN.CLASSES)
+        set_classes(cfg, evaluation_data(cfg)[0].classes)
     model = trainer_class.build_model(cfg)
     load_trained(model, weights)
     logging.getLogger(__name__).info("Evaluating %s", weights.source)

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,6 +68,11 @@ def adopt_trained_settings(cfg: CfgNode, trained: CfgNode, source: str, insisted
     cfg.EFPN.CLUSTER_ANCHORS = False
 
 
+def set_classes(cfg: CfgNode, classes: Sequence[str]) -> None:
+    cfg.EFPN.CLASSES = list(classes)
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = len(classes)
+
+
 def complete_config(cfg: CfgNode) -> CfgNode:
     """A copy with the device, seed, classes and anchors settled. Mistakes in the datasets surface here."""
     cfg = cfg.clone()
@@ -79,8 +84,7 @@ def complete_config(cfg: CfgNode) -> CfgNode:
         cfg.SEED = on_main_rank(lambda: secrets.randbits(31))
 
     train = training_data(cfg).with_images()
-    cfg.EFPN.CLASSES = list(train.classes)
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = len(train.classes)
+    set_classes(cfg, train.classes)
     logger.info("Training on %s", train.summary())
     seen = {Path(scene.image or "").resolve() for scene in train.scenes}
     for dataset in evaluation_data(cfg):

@@ -24,10 +24,13 @@ class Curve(NamedTuple):
         """At each point, the best precision at that recall or beyond."""
         return np.maximum.accumulate(self.precision[::-1])[::-1]
 
+    def precision_at(self, recalls: np.ndarray) -> np.ndarray:
+        """The envelope at each recall; 0 where that is never reached."""
+        return np.append(self.envelope(), 0)[np.searchsorted(self.recall, recalls)]
+
     def eleven_point(self) -> float:
         # arange's rounding puts 0.3, 0.6 and 0.7 a hair high. The benchmarks' scripts have it too.
-        reached = np.searchsorted(self.recall, np.arange(0.0, 1.1, 0.1))
-        return float(np.append(self.envelope(), 0)[reached].mean())
+        return float(self.precision_at(np.arange(0.0, 1.1, 0.1)).mean())
 
     def all_point(self) -> float:
         return float((np.diff(self.recall, prepend=0) * self.envelope()).sum())

@@ -14,7 +14,7 @@ def plot_precision_recall(scores: Scores, path: Path) -> None:
         axes = canvas.subplots()
         grid = np.linspace(0, 1, 501)
         for index, (name, curve) in enumerate(scores.curves.items()):
-            precision = np.append(curve.envelope(), 0)[np.searchsorted(curve.recall, grid)]
+            precision = curve.precision_at(grid)
             axes.plot(grid, precision, color=class_color(index), label=f"{scores.ap[name]:5.1f}  {plain(name)}")
         title = f"mAP {scores.summary()['mAP']:.2f} ({scores.ap_kind}); curves at IoU 0.5"
         axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.01), title=title)

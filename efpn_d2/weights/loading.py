@@ -1,7 +1,7 @@
 """Putting weights into a model, and saying what did and did not load."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from detectron2.config import CfgNode
 from detectron2.modeling import ResNet
@@ -61,14 +61,18 @@ def load_trained(model: nn.Module, weights: Weights) -> None:
     """Load every tensor of `model`, or refuse."""
     wanted = model.state_dict()
     given = {name: value for name, value in weights.tensors.items() if not _is_constant(name)}
-    wrong = [name for name in wanted if name not in given or given[name].shape != wanted[name].shape]
-    wrong += [name for name in given if name not in wanted]
-    if wrong:
+    if wrong := _mismatched(wanted, given):
         raise UserError(
             f"{weights.source} is not a trained model of this config: it differs in {_parts(wrong)}. "
             "Use the config, classes and anchors that it was trained with."
         )
     model.load_state_dict(wanted | given)
+
+
+def _mismatched(wanted: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
+    """The tensors that are missing, of another shape, or extra."""
+    wrong = [name for name in wanted if name not in given or given[name].shape != wanted[name].shape]
+    return wrong + [name for name in given if name not in wanted]
 
 
 def _is_constant(name: str) -> bool:
@@ -82,22 +86,19 @@ def _trunk_state(trunk: ResNet, weights: Weights, cfg: CfgNode) -> tuple[dict[st
     stages = ("stem", *trunk.stage_names)
     given = trunk_tensors(weights, cfg)
     given = {name: value for name, value in given.items() if name.startswith(stages) and "num_batches" not in name}
-    caffe2 = "conv1_w" in weights.tensors  # these fold the statistics into scale and shift
+    # Caffe2's BatchNorm files fold the statistics into scale and shift.
+    caffe2_batch_norm = "conv1_w" in weights.tensors and "conv1_gn_s" not in weights.tensors
 
     has_statistics = any(name.endswith(_STATISTICS) for name in given)
-    norms_fresh = isinstance(trunk.stem.conv1.norm, nn.GroupNorm) and (
-        has_statistics or (caffe2 and "conv1_gn_s" not in weights.tensors)
-    )
+    norms_fresh = isinstance(trunk.stem.conv1.norm, nn.GroupNorm) and (has_statistics or caffe2_batch_norm)
     if norms_fresh:
         if cfg.MODEL.BACKBONE.FREEZE_AT:
             raise UserError("A GroupNorm trunk must relearn its norms. Set MODEL.BACKBONE.FREEZE_AT 0.")
         wanted, given = ({name: value for name, value in s.items() if ".norm." not in name} for s in (wanted, given))
-    elif caffe2 and "conv1_gn_s" not in weights.tensors:
+    elif caffe2_batch_norm:
         given = {name: value for name, value in wanted.items() if name.endswith(_STATISTICS)} | given
 
-    wrong = [name for name in wanted if name not in given or given[name].shape != wanted[name].shape]
-    wrong += [name for name in given if name not in wanted]
-    if wrong:
+    if wrong := _mismatched(wanted, given):
         raise UserError(
             f"{weights.source} does not hold this trunk: {len(wrong)} tensors are missing, extra or another shape, "
             f"such as {wrong[0]}. Check DEPTH, NUM_GROUPS, WIDTH_PER_GROUP and NORM under MODEL.RESNETS."
