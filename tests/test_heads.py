@@ -141,6 +141,14 @@ def test_the_fused_copy_gives_the_same_features(depth, norm, onednn, monkeypatch
         torch.testing.assert_close(fuse_for_inference(plain, torch.float32)(x), plain(x), rtol=1e-3, atol=1e-3)
 
 
+def test_fusing_leaves_the_original_to_go_on_training():
+    model = build_fast_model(tiny_config())
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    fuse_for_inference(model, torch.bfloat16)
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert model.training and all(weight.requires_grad for weight in model.parameters())
+
+
 CASES = {
     "no objects": ((64, 64), []),
     "4 px objects": ((64, 64), random_boxes(5, 64, 4, 4)),

@@ -82,9 +82,15 @@ class FusedBlock(nn.Module):
         return self.last(hidden, x) if self.first else self.last.add_to(x, hidden)
 
 
+def copy_sharing_weights(model: nn.Module) -> nn.Module:
+    """A frozen copy that takes no memory for weights. They may be replaced, but not written to."""
+    views = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
+    return copy.deepcopy(model, views)
+
+
 def fuse_for_inference(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     """The copy gives the same outputs when run under autocast to `dtype`. It cannot be trained, moved or saved."""
-    model = copy.deepcopy(model).eval().requires_grad_(False)
+    model = copy_sharing_weights(model).eval()
     _fuse_children(model, dtype)
     return model
 
