@@ -43,6 +43,9 @@ SOLVER:
 EFPN:
   CROPS:
     SIZE: 256
+    ZOOM: []  # around the finest test scale
+  TEST:
+    SCALES: []  # fitted to the sizes of the training objects
   AUGMENT:
     QUARTER_TURNS: True
     ROTATION: 0.5

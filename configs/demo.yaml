@@ -23,5 +23,7 @@ EFPN:
   CROPS:
     SIZE: 192
     ZOOM: [0.85, 1.2]
+  TEST:
+    SCALES: [1.0]
   SOLVER:
     TRUNK_LR_FACTOR: 1.0

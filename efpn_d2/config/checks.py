@@ -77,8 +77,8 @@ def _rules(cfg: CfgNode) -> dict[str, Rule]:
         "EFPN.TILES.BACKGROUND_SHARE": _between(0, 0.99),
         "EFPN.CROPS.SIZE": ("0, or from 32 to 8192", lambda value: value == 0 or 32 <= value <= 8192),
         "EFPN.CROPS.ZOOM": (
-            "[least, most], both above 0",
-            lambda v: len(v) == 2 and _all_positive(v) and v[0] <= v[1],
+            "[least, most], both above 0, or empty",
+            lambda v: len(v) in (0, 2) and _all_positive(v) and list(v) == sorted(v),
         ),
         "EFPN.AUGMENT.ROTATION": _between(0, 1),
         "EFPN.AUGMENT.BAND_SHUFFLE": _between(0, 1),
@@ -88,7 +88,7 @@ def _rules(cfg: CfgNode) -> dict[str, Rule]:
         "EFPN.SOLVER.KEEP_CHECKPOINTS": _at_least(1),
         "EFPN.TEST.SCALES": (
             "numbers above 0 and up to 16",
-            lambda v: _all_positive(v) and 0 < max(v, default=0) <= 16,
+            lambda v: _all_positive(v) and max(v, default=0) <= 16,
         ),
         "EFPN.TEST.BATCH": _at_least(0),
         "EFPN.TEST.PROTOCOL": _one_of(["", *PROTOCOLS]),

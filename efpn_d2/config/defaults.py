@@ -54,7 +54,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
 
     crops = ours.CROPS = CfgNode()
     crops.SIZE = 0  # above 0: train on crops around class-balanced objects, not on tiles
-    crops.ZOOM = [0.7, 1.4]
+    crops.ZOOM = [0.7, 1.4]  # empty: around the finest test scale
 
     augment = ours.AUGMENT = CfgNode()
     augment.QUARTER_TURNS = False  # all eight flips and turns, in place of INPUT.RANDOM_FLIP
@@ -70,7 +70,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
     solver.KEEP_CHECKPOINTS = 2
 
     test = ours.TEST = CfgNode()
-    test.SCALES = [1.0]  # every scene is tiled at each of these
+    test.SCALES = [1.0]  # every scene is tiled at each of these; empty: fitted to the training objects
     test.FLIP = False  # also detect on the mirrored tiles
     test.BATCH = 0  # tiles at a time; 0 suits the device
     test.PROTOCOL = ""  # dota-v1.0, dota-v1.5, voc or coco; empty: the dataset's own

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from efpn_d2.data.scales import finest_that_fits, settle_scales
 from efpn_d2.data.scene import CUT, Dataset, Scene
 from efpn_d2.data.view import View
 from efpn_d2.errors import UserError
@@ -93,12 +94,16 @@ class TileSampler(ViewSampler):
 
 
 class CropSampler(ViewSampler):
-    """Small crops around objects, each class as often as any other: most of a scene teaches little."""
+    """Small crops around objects, each class as often as any other: most of a scene teaches little.
+
+    The zoom range is that of the finest test scale. An object too large for it is shown at a coarser one.
+    """
 
     def __init__(self, cfg: "CfgNode", dataset: Dataset) -> None:
         super().__init__(cfg, dataset)
         self.size = cfg.EFPN.CROPS.SIZE
-        self.log_zoom = np.log(cfg.EFPN.CROPS.ZOOM)
+        self.scales, zoom = settle_scales(cfg, dataset)
+        self.log_zoom = np.log(zoom)
         self.rotation = cfg.EFPN.AUGMENT.ROTATION
         whole = [scene.labels[scene.labels.difficulty != CUT] for scene in self.scenes]
         counts = [len(labels) for labels in whole]
@@ -113,10 +118,12 @@ class CropSampler(ViewSampler):
         if random.random() < self.background_share:
             scene = self.scenes[random.integers(len(self.scenes))]
             centre = random.random(2) * (scene.width, scene.height)
+            span *= max(self.scales) / self.scales[random.integers(len(self.scales))]
         else:
             chosen = random.choice(self.by_class[random.integers(len(self.by_class))])
             scene, box = self.scenes[self.scene_of[chosen]], self.boxes[chosen]
             extent = box[2:] - box[:2]
+            span *= max(self.scales) / finest_that_fits(self.scales, extent.max(), self.size)
             if self.adaptive_scale:
                 span = max(span, extent.max())
             # A turned crop surely holds only the circle inside it.

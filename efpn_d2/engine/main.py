@@ -40,6 +40,7 @@ def evaluate(cfg: CfgNode, overridden: Sequence[str] = (), trainer_class: type[T
         adopt_trained_settings(cfg, weights.config, weights.source, overridden)
     else:
         set_classes(cfg, evaluation_data(cfg)[0].classes)
+        cfg.EFPN.TEST.SCALES = cfg.EFPN.TEST.SCALES or [1.0]  # another trainer fitted none
     model = trainer_class.build_model(cfg)
     load_trained(model, weights)
     logging.getLogger(__name__).info("Evaluating %s", weights.source)

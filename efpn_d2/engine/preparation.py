@@ -13,6 +13,8 @@ from detectron2.utils import comm
 from efpn_d2.config.checks import check_config
 from efpn_d2.config.datasets import evaluation_data, training_data
 from efpn_d2.config.loading import get_value, set_value
+from efpn_d2.data.scales import settle_scales
+from efpn_d2.data.scene import Dataset
 from efpn_d2.errors import UserError
 from efpn_d2.hardware import pick_device
 
@@ -38,6 +40,8 @@ TRAINED_KEYS = (
     "MODEL.PIXEL_STD",
     "INPUT.FORMAT",
 )
+# These come from it too, unless the config gives a value.
+INHERITED_KEYS = ("EFPN.BANDS", "EFPN.CROPS.ZOOM", "EFPN.TEST.SCALES")
 
 
 def on_main_rank(work: Callable[[], T]) -> T:
@@ -64,7 +68,8 @@ def adopt_trained_settings(cfg: CfgNode, trained: CfgNode, source: str, insisted
         if key in insisted and get_value(cfg, key) != value:
             raise UserError(f"{source} was trained with {key} {value}. Leave that key out, or fine-tune in a new run.")
         set_value(cfg, key, value)
-    cfg.EFPN.BANDS = cfg.EFPN.BANDS or trained.EFPN.BANDS
+    for key in INHERITED_KEYS:
+        set_value(cfg, key, get_value(cfg, key) or get_value(trained, key))
     cfg.EFPN.CLUSTER_ANCHORS = False
 
 
@@ -73,8 +78,23 @@ def set_classes(cfg: CfgNode, classes: Sequence[str]) -> None:
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = len(classes)
 
 
+def _fit_to(cfg: CfgNode, train: Dataset) -> None:
+    set_classes(cfg, train.classes)
+    cfg.EFPN.TEST.SCALES, cfg.EFPN.CROPS.ZOOM = settle_scales(cfg, train)
+
+
+def complete_for_testing(cfg: CfgNode) -> CfgNode:
+    """A copy with the classes and scales that training gave, or would give, to this config."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    if cfg.DATASETS.TRAIN and not (cfg.EFPN.CLASSES and cfg.EFPN.TEST.SCALES):
+        _fit_to(cfg, training_data(cfg))
+    cfg.EFPN.TEST.SCALES = cfg.EFPN.TEST.SCALES or [1.0]
+    return cfg
+
+
 def complete_config(cfg: CfgNode) -> CfgNode:
-    """A copy with the device, seed, classes and anchors settled. Mistakes in the datasets surface here."""
+    """A copy with the device, seed, classes, scales and anchors settled. Mistakes in the datasets surface here."""
     cfg = cfg.clone()
     cfg.defrost()
     if cfg.MODEL.DEVICE == "cuda":
@@ -84,8 +104,11 @@ def complete_config(cfg: CfgNode) -> CfgNode:
         cfg.SEED = on_main_rank(lambda: secrets.randbits(31))
 
     train = training_data(cfg).with_images()
-    set_classes(cfg, train.classes)
     logger.info("Training on %s", train.summary())
+    fitting_scales = not cfg.EFPN.TEST.SCALES
+    _fit_to(cfg, train)
+    if fitting_scales:
+        logger.info("For objects of these sizes, scenes are read at scales %s.", cfg.EFPN.TEST.SCALES)
     seen = {Path(scene.image or "").resolve() for scene in train.scenes}
     for dataset in evaluation_data(cfg):
         logger.info("Testing on %s", dataset.summary())

@@ -1,6 +1,5 @@
 """Detectron2's DefaultTrainer, for aerial scenes and for runs that get interrupted."""
 
-import copy
 import logging
 import math
 from collections.abc import Iterable, Sequence
@@ -21,7 +20,7 @@ from efpn_d2.config.datasets import evaluation_data, evaluation_dataset, trainin
 from efpn_d2.data.loader import TrainLoader
 from efpn_d2.engine import history
 from efpn_d2.engine.hooks import SaveAndStop, ShowProgress
-from efpn_d2.engine.preparation import adopt_trained_settings, complete_config, on_main_rank
+from efpn_d2.engine.preparation import adopt_trained_settings, complete_config, complete_for_testing, on_main_rank
 from efpn_d2.engine.solver import WeightAverage, build_optimizer
 from efpn_d2.engine.step import TrainStep
 from efpn_d2.engine.testing import evaluate_scenes, report_folder
@@ -31,6 +30,7 @@ from efpn_d2.files import make_folder, remove_partial_files, write_text
 from efpn_d2.inference.scenes import SceneDetector
 from efpn_d2.inference.torch_model import TorchTileModel
 from efpn_d2.modeling.build import build_fast_model
+from efpn_d2.modeling.fusion import copy_sharing_weights
 from efpn_d2.weights.loading import load_pretrained, load_trained
 from efpn_d2.weights.reading import Weights, read_weights
 from efpn_d2.weights.run_folder import BEST, RunFolder
@@ -130,8 +130,8 @@ class Trainer(DefaultTrainer):
         """Score the current weights, and keep them as model_best.pth if no others have scored higher."""
         if not self.cfg.DATASETS.TEST:
             return {}
-        model = copy.deepcopy(self.network)
-        model.load_state_dict(self.weights())
+        model = copy_sharing_weights(self.network)
+        model.load_state_dict(self.weights(), assign=True)
         results = self.test(self.cfg, model)
         figures = flatten_results_dict(results)
         self.storage.put_scalars(**figures, smoothing_hint=False)
@@ -205,7 +205,7 @@ class Trainer(DefaultTrainer):
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
-        dataset = evaluation_dataset(cfg, dataset_name)
+        dataset = evaluation_dataset(complete_for_testing(cfg), dataset_name)
         return SceneEvaluator(dataset, report_folder(cfg, dataset_name), cfg.EFPN.TEST.PROTOCOL, cfg.EFPN.BANDS)
 
     @classmethod
@@ -218,6 +218,7 @@ class Trainer(DefaultTrainer):
         """Results by dataset name; or the results themselves, if there is one dataset."""
         if isinstance(evaluators, DatasetEvaluator):
             evaluators = [evaluators]
+        cfg = complete_for_testing(cfg)
         detector = SceneDetector.from_config(cfg, TorchTileModel(cfg, model))
         results = {}
         for index, dataset in enumerate(evaluation_data(cfg)):

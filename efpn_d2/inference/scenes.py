@@ -55,6 +55,8 @@ class SceneDetector:
 
     @classmethod
     def from_config(cls, cfg: "CfgNode", model: TileModel) -> "SceneDetector":
+        if not cfg.EFPN.TEST.SCALES:
+            raise UserError("EFPN.TEST.SCALES is empty. Give at least one scale, or leave the model's own.")
         tiling = Tiling(cfg.EFPN.TILES.SIZE, cfg.EFPN.TILES.OVERLAP, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
         return cls(model, tiling, cfg.EFPN.TEST.SCALES, cfg.EFPN.TEST.FLIP)
 

@@ -1,0 +1,63 @@
+"""The scales at which a model that trains on small crops should see a dataset's scenes."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from efpn_d2.data.scene import CUT, Dataset
+from efpn_d2.geometry import sides
+
+if TYPE_CHECKING:
+    from detectron2.config import CfgNode
+
+_SMALL_OBJECT = 20  # pixels of √area, which are enough to learn from
+_LONGEST_OBJECT = 1.25  # crop sides: a model finds objects a little larger than any it has seen
+_LARGE_OBJECT = 0.75  # crop sides, which leaves some context
+_WIDEST_STEP = 4
+_ZOOM_SPREAD = (0.7, 1.4)
+
+
+class Scales(NamedTuple):
+    """Values for EFPN.TEST.SCALES and EFPN.CROPS.ZOOM."""
+
+    test: list[float]
+    zoom: list[float]
+
+
+def settle_scales(cfg: "CfgNode", dataset: Dataset) -> Scales:
+    """The config's own values. An empty one follows from the other, or else from the training objects."""
+    test, zoom, crop = list(cfg.EFPN.TEST.SCALES), list(cfg.EFPN.CROPS.ZOOM), cfg.EFPN.CROPS.SIZE
+    if not test and crop:
+        small, large = _size_range(dataset)
+        coarsest = _LARGE_OBJECT * crop / large
+        # Shrink as far as the large objects need and the small ones bear.
+        finest = math.sqrt(math.prod(zoom)) if zoom else min(1, max(coarsest, _SMALL_OBJECT / small))
+        steps = 0 if _fits(large * finest, crop) else math.ceil(math.log(finest / coarsest, _WIDEST_STEP))
+        test = [_rounded(scale) for scale in np.geomspace(finest, coarsest, 1 + steps)]
+    test = test or [1.0]
+    return Scales(test, zoom or [_rounded(max(test) * factor) for factor in _ZOOM_SPREAD])
+
+
+def finest_that_fits(scales: list[float], length: float, crop: int) -> float:
+    """The scale at which an object of this length is to be found."""
+    return max((scale for scale in scales if _fits(length * scale, crop)), default=min(scales))
+
+
+def _size_range(dataset: Dataset) -> tuple[float, float]:
+    """The √area of small objects and the length of large ones: by class, so that a rare class counts."""
+    whole = [scene.labels[scene.labels.difficulty != CUT] for scene in dataset.scenes]
+    sizes = np.concatenate([sides(labels.boxes) for labels in whole])
+    classes = np.concatenate([labels.classes for labels in whole])
+    by_class = [sizes[classes == label] for label in np.unique(classes)]
+    small = min((np.percentile(np.sqrt(own.prod(axis=1)), 10) for own in by_class), default=_SMALL_OBJECT)
+    large = max((np.percentile(own.max(axis=1), 90) for own in by_class), default=_SMALL_OBJECT)
+    return float(small), float(large)
+
+
+def _fits(length: float, crop: int) -> bool:
+    return length <= _LONGEST_OBJECT * crop
+
+
+def _rounded(scale: float) -> float:
+    return float(f"{scale:.2g}")
