@@ -2,30 +2,40 @@
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, variance
 from typing import Any
 
-from efpn_d2 import load_config
-from efpn_d2.files import read_lines
+from scipy.stats import t
+
+from benchmarks.lite import predict_one_image
+from benchmarks.measuring import Work, measure
+from benchmarks.x101 import one_step
+from efpn_d2 import Trainer, load_config
+from efpn_d2.hardware import pick_device
 from efpn_d2.inference.models import load_network
 
 CONFIG = "NWPU/efpn_R_18_lite.yaml"
+SCORES = "eval/nwpu_val/scores.json"
+FIGURES = ("mAP", "mAP_all_point", "AR@100")
 _PLAIN = {"MODEL.EFPN.MBDB": False, "MODEL.EFPN.ATTENTION": False, "MODEL.EFPN.BOTTOM_UP": False}
 VARIANTS: dict[str, dict[str, Any]] = {
-    "EFPN": {},
-    "EFPN, Guided Anchoring": {"MODEL.PROPOSAL_GENERATOR.NAME": "GuidedAnchoringRPN"},
-    "EFPN, clustered anchors": {"EFPN.CLUSTER_ANCHORS": True},
-    "EFPN, split MBDB branches": {"MODEL.EFPN.BRANCH_CHANNELS": 16},
-    "EFPN, all-GroupNorm trunk": {"MODEL.RESNETS.NORM": "GN", "MODEL.BACKBONE.FREEZE_AT": 0},
     "FPN": _PLAIN,
     "FPN + MBDB": _PLAIN | {"MODEL.EFPN.MBDB": True},
     "FPN + attention": _PLAIN | {"MODEL.EFPN.ATTENTION": True},
     "FPN + bottom-up": _PLAIN | {"MODEL.EFPN.BOTTOM_UP": True},
+    "EFPN": {},
+    "EFPN, split MBDB branches": {"MODEL.EFPN.BRANCH_CHANNELS": 16},
+    "EFPN, clustered anchors": {"EFPN.CLUSTER_ANCHORS": True},
+    "EFPN, Guided Anchoring": {"MODEL.PROPOSAL_GENERATOR.NAME": "GuidedAnchoringRPN"},
+    "EFPN, all-GroupNorm trunk": {"MODEL.RESNETS.NORM": "GN", "MODEL.BACKBONE.FREEZE_AT": 0},
 }
 
 
@@ -36,12 +46,11 @@ def run_folder(out: Path, variant: str, seed: int) -> Path:
 def train(out: Path, variant: str, seed: int, steps: int) -> None:
     """On one core, which gets more from it than a share of several."""
     folder = run_folder(out, variant, seed)
-    if (folder / "eval/nwpu_val/scores.json").exists():
+    if (folder / SCORES).exists():
         return
-    unfitted = load_config("Base-EFPN-lite.yaml").MODEL.ANCHOR_GENERATOR
     settings = {
-        "MODEL.ANCHOR_GENERATOR.SIZES": unfitted.SIZES,
-        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": unfitted.ASPECT_RATIOS,
+        "EFPN.CROPS.ZOOM": [0.5, 1.0],
+        "EFPN.TEST.SCALES": [0.7],
         "MODEL.AERIAL_HEADS.MIN_OBJECTNESS": 0.0,  # so that recall is not cut short
         "MODEL.RPN.PRE_NMS_TOPK_TEST": 1000,
         "MODEL.RPN.POST_NMS_TOPK_TEST": 1000,
@@ -53,41 +62,64 @@ def train(out: Path, variant: str, seed: int, steps: int) -> None:
     }
     options = [str(part) for pair in (settings | VARIANTS[variant]).items() for part in pair]
     command = [sys.executable, str(Path(__file__).parent.parent / "train_net.py"), "--config-file", CONFIG, "--resume"]
-    print(f"Training {folder.name}", file=sys.stderr)
+    sys.stderr.write(f"Training {folder.name}\n")
     subprocess.run(
         [*command, *options], env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL, check=True
     )
 
 
+def scores(folders: list[Path], name: str) -> list[float]:
+    return [json.loads((folder / SCORES).read_text())[name] for folder in folders]
+
+
 def table_row(variant: str, folders: list[Path]) -> str:
-    scores = [json.loads((folder / "eval/nwpu_val/scores.json").read_text()) for folder in folders]
-    records = [json.loads(line) for folder in folders for _, line in read_lines(folder / "metrics.json")]
-    weights = sum(parameter.numel() for parameter in load_network(folders[0])[1].parameters())
     cells = [variant]
-    for name in ("mAP", "mAP_all_point", "AR@100"):
-        values = [score[name] for score in scores]
+    for name in FIGURES:
+        values = scores(folders, name)
         cells.append(f"{fmean(values):.1f} ± {(max(values) - min(values)) / 2:.1f}")
-    cells += [f"{weights / 1e6:.2f}", f"{fmean(record['time'] for record in records if 'time' in record):.2f}"]
+    weights = sum(parameter.numel() for parameter in load_network(folders[0])[1].parameters())
+    step = measure(_training_step, folders[0], repeats=40, warm_ups=5)
+    image = measure(predict_one_image, folders[0], pick_device(), repeats=20)
+    cells += [f"{weights / 1e6:.2f}", f"{step.seconds * 1000:.0f}", f"{image.seconds * 1000:.0f}"]
     return f"| {' | '.join(cells)} |"
+
+
+def least_significant_difference(groups: list[list[float]]) -> float:
+    """Between the means of two equally large groups, at 95%, from the variance pooled over all of them."""
+    size = len(groups[0])
+    return float(t.ppf(0.975, len(groups) * (size - 1)) * math.sqrt(2 * fmean(map(variance, groups)) / size))
+
+
+def _training_step(folder: Path) -> Work:
+    """From the trained weights, so that the proposals are typical."""
+    scratch = tempfile.TemporaryDirectory()
+    trainer = Trainer(load_config(folder / "config.yaml", ["OUTPUT_DIR", scratch.name]))
+    trainer.network.load_state_dict(load_network(folder)[1].state_dict())
+
+    return one_step(trainer, scratch)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("output/ablation"))
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
     args = parser.parse_args()
     out = args.out / f"{args.steps}_steps"
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(
-            pool.map(
-                lambda run: train(out, run[0], run[1], args.steps), [(v, seed) for v in VARIANTS for seed in args.seeds]
-            )
-        )
-    print("| Model | mAP | All-point mAP | AR@100 | Parameters (M) | Seconds a step |\n|---|---|---|---|---|---|")
-    for variant in VARIANTS:
-        print(table_row(variant, [run_folder(out, variant, seed) for seed in args.seeds]))
+        list(pool.map(lambda run: train(out, run[0], run[1], args.steps), product(VARIANTS, args.seeds)))
+
+    # Timed only now, one at a time, with nothing else running.
+    runs = {variant: [run_folder(out, variant, seed) for seed in args.seeds] for variant in VARIANTS}
+    print(
+        "| Model | mAP | All-point mAP | AR@100 | Parameters (M) | Step (ms) | 800 px image (ms) |\n" + "|---" * 7 + "|"
+    )
+    for variant, folders in runs.items():
+        print(table_row(variant, folders), flush=True)
+    if len(args.seeds) > 1:
+        gaps = (least_significant_difference([scores(folders, name) for folders in runs.values()]) for name in FIGURES)
+        print(f"| Least significant difference | {' | '.join(f'{gap:.1f}' for gap in gaps)} | | | |")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def rows(setting: Setting) -> Iterator[Row]:
     Image.fromarray(mosaic(4000)[0]).save(scene, quality=95)
     ours, theirs = (measure(tool, model, device, scene, repeats=2) for tool in (_our_scene, _sahi_scene))
     yield Row("4,000² scene, lite model, file to results", "SAHI with DefaultPredictor", ours, theirs)
-    ours, theirs = measure(_our_image, model, device, repeats=20), measure(_yolo_image, device, repeats=20)
+    ours, theirs = measure(predict_one_image, model, device, repeats=20), measure(_yolo_image, device, repeats=20)
     yield Row("Lite model, 800 px", "YOLO26s predict", ours, theirs)
     if setting.guided_model:
         guided, plain = (measure(_val_images, path, device, repeats=2) for path in (setting.guided_model, model))
@@ -57,7 +57,7 @@ def _sahi_scene(model: Path, device: str, scene: Path) -> Work:
     return predict
 
 
-def _our_image(model: Path, device: str) -> Work:
+def predict_one_image(model: Path, device: str) -> Work:
     detector, image = Detector(model, device=device, scales=[1]), mosaic(800)[0]
     return lambda: detector(image)
 

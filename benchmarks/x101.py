@@ -154,6 +154,11 @@ def _step(trainer_class: Any, cfg: CfgNode) -> Work:
     cfg.OUTPUT_DIR, cfg.DATALOADER.NUM_WORKERS = folder.name, 0
     trainer = trainer_class(cfg)
     _tame(trainer.model)
+    return one_step(trainer, folder)
+
+
+def one_step(trainer: Any, folder: tempfile.TemporaryDirectory[str]) -> Work:
+    """Reading a weight back waits for a GPU. The trainer's folder lives as long as the work does."""
 
     def step() -> Any:
         with EventStorage():

@@ -2,7 +2,4 @@ _BASE_: ../Base-EFPN-lite.yaml
 DATASETS:
   TRAIN: [dota_v1.5_train]
   TEST: [dota_v1.5_val]
-EFPN:
-  TEST:
-    SCALES: [1.0, 0.5]
 OUTPUT_DIR: output/dota_lite

@@ -18,4 +18,6 @@ EFPN:
   AUGMENT:
     COLOR: 0.35
     BAND_SHUFFLE: 0.2
+  TEST:
+    SCALES: [0.7]
 OUTPUT_DIR: output/nwpu_shipped
