@@ -13,6 +13,7 @@ from support import tiny_config
 from torch import nn
 
 from efpn_d2 import UserError, load_config, load_pretrained
+from efpn_d2.inference.models import SHIPPED_MODEL
 from efpn_d2.weights.reading import fetch, read_weights
 
 R50 = ["MODEL.RESNETS.DEPTH", 50, "MODEL.RESNETS.RES2_OUT_CHANNELS", 256]
@@ -158,3 +159,18 @@ def test_a_file_from_a_later_release_says_so():
     torch.save({"model": {}, "efpn_config": "", "efpn_format_version": "2"}, "later.pth")
     with pytest.raises(UserError, match="newer efpn_d2"):
         read_weights("later.pth")
+
+
+@pytest.mark.parametrize(
+    ("keys", "fresh"),
+    [
+        ([], "nothing"),
+        (["MODEL.ANCHOR_GENERATOR.SIZES", [[9]]], "nothing"),
+        (["MODEL.GUIDED_ANCHORING.SIGMA", 4], "proposal_generator"),
+        (["MODEL.GUIDED_ANCHORING.SHAPES_FROM_ANCHORS", True], "proposal_generator"),
+    ],
+)
+def test_a_guided_head_is_kept_if_the_anchors_that_it_uses_are_the_same(keys, fresh, caplog):
+    classes = read_weights(SHIPPED_MODEL).config.EFPN.CLASSES
+    loaded("NWPU/shipped.yaml", SHIPPED_MODEL, "EFPN.CLASSES", classes, "MODEL.ROI_HEADS.NUM_CLASSES", 10, *keys)
+    assert f"Starting fresh: {fresh}." in caplog.text

@@ -111,8 +111,16 @@ def _means_the_same(part: str, source: CfgNode | None, cfg: CfgNode) -> bool:
     if source is None:
         return False
     if part == "proposal_generator":
-        return bool(source.MODEL.ANCHOR_GENERATOR == cfg.MODEL.ANCHOR_GENERATOR)
+        return bool(_anchor_settings(source) == _anchor_settings(cfg))
     return part != "box_predictor" or list(source.EFPN.CLASSES) == list(cfg.EFPN.CLASSES)
+
+
+def _anchor_settings(cfg: CfgNode) -> object:
+    """Guided Anchoring sizes its anchors by σ alone, unless it is told to take the fixed ones' shapes."""
+    guided = cfg.MODEL.GUIDED_ANCHORING
+    if cfg.MODEL.PROPOSAL_GENERATOR.NAME == "GuidedAnchoringRPN" and not guided.SHAPES_FROM_ANCHORS:
+        return guided.SIGMA
+    return cfg.MODEL.ANCHOR_GENERATOR
 
 
 def _part_of(name: str) -> str:
