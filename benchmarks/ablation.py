@@ -1,7 +1,6 @@
 """The paper's ablation at lite scale on NWPU. If it is interrupted, run it again to continue."""
 
 import argparse
-import json
 import math
 import os
 import subprocess
@@ -19,6 +18,7 @@ from benchmarks.lite import predict_one_image
 from benchmarks.measuring import Work, measure
 from benchmarks.x101 import one_step
 from efpn_d2 import Trainer, load_config
+from efpn_d2.files import read_json
 from efpn_d2.hardware import pick_device
 from efpn_d2.inference.models import load_network
 
@@ -69,7 +69,7 @@ def train(out: Path, variant: str, seed: int, steps: int) -> None:
 
 
 def scores(folders: list[Path], name: str) -> list[float]:
-    return [json.loads((folder / SCORES).read_text())[name] for folder in folders]
+    return [read_json(folder / SCORES)[name] for folder in folders]
 
 
 def table_row(variant: str, folders: list[Path]) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from efpn_d2.data.scales import finest_that_fits, settle_scales
-from efpn_d2.data.scene import CUT, Dataset, Scene
+from efpn_d2.data.scene import Dataset, Scene
 from efpn_d2.data.view import View
 from efpn_d2.errors import UserError
 from efpn_d2.tiling.adaptive_scale import training_tiles
@@ -34,7 +34,7 @@ class ViewSampler(ABC):
         self.adaptive_scale = cfg.EFPN.TILES.ADAPTIVE_SCALE
         self.quarter_turns = cfg.EFPN.AUGMENT.QUARTER_TURNS
         self.flip = cfg.INPUT.RANDOM_FLIP
-        if not any((scene.labels.difficulty != CUT).any() for scene in self.scenes):
+        if not any(len(scene.labels.uncut) for scene in self.scenes):
             raise UserError(f"{dataset.name} has no labelled objects to train on.")
 
     def __getitem__(self, index: int) -> View:
@@ -72,7 +72,7 @@ class TileSampler(ViewSampler):
         return len(self.occupied) + self.empty_per_epoch
 
     def _add_tiles(self, scene: Scene) -> None:
-        polygons = scene.labels.polygons[scene.labels.difficulty != CUT]
+        polygons = scene.labels.uncut.polygons
         if self.adaptive_scale:
             tiles = training_tiles(polygons, scene.width, scene.height, self.tiling, self.min_visible)
         else:
@@ -105,7 +105,7 @@ class CropSampler(ViewSampler):
         self.scales, zoom = settle_scales(cfg, dataset)
         self.log_zoom = np.log(zoom)
         self.rotation = cfg.EFPN.AUGMENT.ROTATION
-        whole = [scene.labels[scene.labels.difficulty != CUT] for scene in self.scenes]
+        whole = [scene.labels.uncut for scene in self.scenes]
         counts = [len(labels) for labels in whole]
         self.scene_of = np.repeat(np.arange(len(whole)), counts)
         self.boxes = np.concatenate([labels.boxes for labels in whole])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from efpn_d2.data.scene import CUT, Dataset
+from efpn_d2.data.scene import Dataset
 from efpn_d2.geometry import sides
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def finest_that_fits(scales: list[float], length: float, crop: int) -> float:
 
 def _size_range(dataset: Dataset) -> tuple[float, float]:
     """The √area of small objects and the length of large ones: by class, so that a rare class counts."""
-    whole = [scene.labels[scene.labels.difficulty != CUT] for scene in dataset.scenes]
+    whole = [scene.labels.uncut for scene in dataset.scenes]
     sizes = np.concatenate([sides(labels.boxes) for labels in whole])
     classes = np.concatenate([labels.classes for labels in whole])
     by_class = [sizes[classes == label] for label in np.unique(classes)]

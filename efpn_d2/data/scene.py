@@ -34,6 +34,11 @@ class Labels:
     def boxes(self) -> np.ndarray:
         return bounds(self.polygons)
 
+    @property
+    def uncut(self) -> "Labels":
+        """Without the cut pieces and crowds."""
+        return self[self.difficulty != CUT]
+
 
 @dataclass(frozen=True)
 class Scene:

@@ -9,7 +9,7 @@ import numpy as np
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
-from efpn_d2.data.scene import CUT, Dataset
+from efpn_d2.data.scene import Dataset
 from efpn_d2.detections import Detections
 from efpn_d2.drawing import draw_scene, save_sheet
 from efpn_d2.evaluation.confusion import confusion_matrix
@@ -47,8 +47,7 @@ class SceneEvaluator(DatasetEvaluator):
             scene = self.scenes[str(item["image_id"])]
             self.found[scene.name] = as_detections(output["instances"])
             if output.get("tile_proposals"):
-                whole = scene.labels.boxes[scene.labels.difficulty != CUT]
-                self.recall[scene.name] = proposal_recall(whole, output["tile_proposals"])
+                self.recall[scene.name] = proposal_recall(scene.labels.uncut.boxes, output["tile_proposals"])
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         shares = comm.gather((self.found, self.recall))
