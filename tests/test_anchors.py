@@ -66,12 +66,7 @@ def test_levels_are_equally_full_and_keep_every_scale(scales, levels):
     sizes = np.array(lay_on_levels(np.array(scales), np.array(scales), strides))
     assert sizes.shape[0] == levels and (np.diff(sizes.ravel()) > 0).all()
     assert all(np.abs(np.log(sizes / scale)).min() < 0.13 for scale in scales)
-    assert (sizes[1:, 0] >= 6 * np.array(strides[1:])).all()
-
-
-def test_spare_places_above_many_small_clusters_get_anchors_that_fit_in_a_tile():
-    scales = np.array([10, 14, 20, 28, 40, 650])
-    assert np.max(lay_on_levels(scales, scales, STRIDES)) == 650
+    assert (sizes[1:, 0] >= 2 * np.array(strides[1:])).all()
 
 
 def test_boxes_are_clustered_as_the_network_sees_them():

@@ -29,6 +29,7 @@ def scores_in(folder):
 
 def test_a_run_learns_and_leaves_its_reports(trained_run):
     assert scores_in(trained_run)["mAP"] > 50 and scores_in(trained_run)["AR@100"] > 30
+    assert min(scores_in(trained_run)["AP"].values()) > 50  # the mean can hide a class that is never found
     names = {path.name for path in trained_run.rglob("*")}
     assert names >= {"model.safetensors", "model_final.pth", "model_best.pth", "config.yaml", "losses.png"}
     assert names >= {"precision_recall.png", "confusion.png", "detections.jpg"}

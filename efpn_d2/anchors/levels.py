@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 _ALIKE = 1.1  # scales closer than this are one scale
-_MIN_STRIDES = 6  # a smaller anchor moves too far from cell to cell to match its objects well
+_MIN_STRIDES = 2  # a smaller anchor falls between the cells of its level
 _WIDEST_REACH = 2
 _WORTHWHILE_FIT = 0.05
 
@@ -34,10 +34,8 @@ def lay_on_levels(scales: np.ndarray, box_scales: np.ndarray, strides: Sequence[
 def _fill(scales: list[float], per_level: int, strides: Sequence[int], box_scales: np.ndarray) -> list[float]:
     while len(scales) < per_level * len(strides):
         beyond = max(2 * scales[-1], 2 * _MIN_STRIDES * strides[len(scales) // per_level])
-        # Where no box gains, the smallest that suits is taken, so that spare anchors stay of a usable size.
-        tried = np.sort(np.concatenate([box_scales, np.geomspace(scales[0], beyond, 64)])).tolist()
-        distinct = [scale for scale in tried if np.abs(np.log(scale / np.array(scales))).min() > np.log(_ALIKE)]
-        options = [sorted([*scales, scale]) for scale in distinct]
+        distinct = [scale for scale in box_scales if np.abs(np.log(scale / np.array(scales))).min() > np.log(_ALIKE)]
+        options = [sorted([*scales, scale]) for scale in (beyond, *distinct)]
         scales = max((o for o in options if _suits(o, per_level, strides)), key=lambda o: _fit(o, box_scales))
     return scales
 
