@@ -38,11 +38,9 @@ def held_out_fit(config: str, fitted: Dataset, other: Dataset) -> tuple[float, f
 def objects_without_a_tile(dataset: Dataset, adaptive: bool) -> Counter[str]:
     missed: Counter[str] = Counter()
     for scene in dataset.scenes:
-        polygons, size = scene.labels.polygons, (scene.width, scene.height)
-        tiles = training_tiles(polygons, *size, Tiling(), 0.7) if adaptive else Tiling().tiles(*size)
-        missed.update(
-            dataset.classes[i] for i in scene.labels.classes[~shows_enough(best_shares(polygons, tiles), 0.7)]
-        )
+        labels, size = scene.labels, (scene.width, scene.height)
+        tiles = training_tiles(labels, *size, Tiling(), 0.7) if adaptive else Tiling().tiles(*size)
+        missed.update(dataset.classes[i] for i in labels.classes[~shows_enough(best_shares(labels, tiles), 0.7)])
     return missed
 
 

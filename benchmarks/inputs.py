@@ -48,3 +48,14 @@ def crowd(count: int, side: int, seed: int = 0, classes: int = 3) -> Labels:
     starts = random.uniform(0, side - 50, (count, 2))
     boxes = np.hstack([starts, starts + random.uniform(10, 50, (count, 2))])
     return Labels(corners(boxes), random.integers(classes, size=count), np.zeros(count, int))
+
+
+def car_parks(count: int, side: int, seed: int = 0, classes: int = 3) -> Labels:
+    """Rectangles of 50 by 12 px, side by side in rows of ten at any angle, scattered over a square."""
+    random, rows = np.random.default_rng(seed), -(-count // 10)
+    lorry = np.array([-25 - 6j, 25 - 6j, 25 + 6j, -25 + 6j])  # points as x + iy
+    row = lorry + 14j * np.arange(-4.5, 5)[:, None]
+    centres = random.uniform(80, side - 80, (rows, 1, 1, 2)) @ np.array([1, 1j])
+    points = (row * np.exp(1j * random.uniform(0, np.pi, (rows, 1, 1))) + centres).reshape(-1, 4)[:count]
+    labels = random.integers(classes, size=rows).repeat(10)[:count]
+    return Labels(np.stack([points.real, points.imag], axis=-1), labels, np.zeros(count, int))

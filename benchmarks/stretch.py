@@ -12,8 +12,8 @@ from scipy import ndimage
 
 from efpn_d2 import Detector, setup_process
 from efpn_d2.core.detections import Detections
-from efpn_d2.core.geometry import iou
 from efpn_d2.core.scene import Labels
+from efpn_d2.core.shapes import Shapes
 from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.images.raster import open_raster
 
@@ -67,7 +67,7 @@ SPOILERS: dict[str, Callable[[np.ndarray, Encoding, np.random.Generator], np.nda
 def count_found(truth: Labels, found: Detections) -> int:
     """The objects that a detection of their class overlaps by more than half."""
     own = [found.boxes[found.classes == label] for label in truth.classes]
-    return sum(bool(iou(boxes, box[None]).max(initial=0) > 0.5) for boxes, box in zip(own, truth.boxes))
+    return sum(bool(Shapes(boxes).iou(Shapes(box[None])).max(initial=0) > 0.5) for boxes, box in zip(own, truth.boxes))
 
 
 def main() -> None:

@@ -41,6 +41,7 @@ SOLVER:
   MAX_ITER: 4500
   CHECKPOINT_PERIOD: 1000
 EFPN:
+  ORIENTED: auto  # as the training labels are
   CROPS:
     SIZE: 256
     ZOOM: []  # around the finest test scale

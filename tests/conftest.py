@@ -49,6 +49,14 @@ def trained_run(synthetic, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def exported(trained_run, tmp_path_factory):
+    """That model as an ONNX file."""
+    path = tmp_path_factory.mktemp("exported") / "model.onnx"
+    assert main(["export", "--model", str(trained_run), "--out", str(path)]) == 0
+    return path
+
+
 @pytest.fixture
 def efpn(capsys):
     """Run the command line in this process; returns its exit status and all that it printed."""

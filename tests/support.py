@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
+import shapely
 import torch
 from detectron2.structures import Boxes, Instances
 from PIL import Image
@@ -13,15 +14,16 @@ from scipy import ndimage
 from efpn_d2 import UserError, load_config
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.detections import Detections
-from efpn_d2.core.geometry import corners, iou
+from efpn_d2.core.geometry import corners
 from efpn_d2.core.scene import Labels, Scene
+from efpn_d2.core.shapes import Shapes
 from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.inference.scenes import SceneDetector, TileResult
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.weights.reading import fetch
 
 ROOT = Path(__file__).parent.parent
-STORED = ROOT / "tests/stored/0.2.0"
+ORIENTED = {"EFPN.ORIENTED": True}
 GUIDED = {"MODEL.PROPOSAL_GENERATOR.NAME": "GuidedAnchoringRPN"}
 TINY = {
     "MODEL.DEVICE": "cpu",
@@ -38,6 +40,7 @@ TINY = {
     "SOLVER.MAX_ITER": 4,
     "EFPN.CROPS.SIZE": 96,
     "EFPN.CLUSTER_ANCHORS": False,
+    "EFPN.ORIENTED": False,
 }
 
 # Enough for a tiny model to learn the synthetic scenes well, in about a minute.
@@ -85,8 +88,36 @@ def labels(boxes, classes=0, difficulty=0):
     return Labels(corners(boxes), np.zeros(len(boxes), int) + classes, np.zeros(len(boxes), int) + difficulty)
 
 
-def one_scene(truth, classes=("a",), size=(10_000, 10_000), image=None):
-    return Dataset("test", "test", classes, [Scene("scene", image, *size, truth, truth)])
+def rectangles(rows):
+    """From rows of x, y, length, width and degrees clockwise, by complex arithmetic of their own."""
+    x, y, length, width, degrees = np.array(rows, float).reshape(-1, 5).T[:, :, None]
+    points = x + 1j * y + (length * [-1, 1, 1, -1] + 1j * width * [-1, -1, 1, 1]) / 2 * np.exp(1j * np.radians(degrees))
+    return np.stack([points.real, points.imag], axis=-1)
+
+
+def random_rectangles(count, extent, least, most, seed=0):
+    low, high = [0, 0, least, least, 0], [extent, extent, most, most, 360]
+    return rectangles(np.random.default_rng(seed).uniform(low, high, (count, 5)))
+
+
+def polygon_iou(first, second):
+    """By GEOS, row by row."""
+    first, second = shapely.polygons(np.asarray(first, float)), shapely.polygons(np.asarray(second, float))
+    shared = shapely.area(shapely.intersection(first, second, grid_size=1e-7))
+    return shared / (shapely.area(first) + shapely.area(second) - shared)
+
+
+def turned_labels(polygons, classes=0, difficulty=0):
+    return Labels(polygons, np.zeros(len(polygons), int) + classes, np.zeros(len(polygons), int) + difficulty)
+
+
+def turned_detections(polygons, scores=1.0, classes=0):
+    count = len(polygons)
+    return Detections(polygons, np.zeros(count) + scores, np.zeros(count, int) + classes, oriented=True)
+
+
+def one_scene(truth, classes=("a",), size=(10_000, 10_000), image=None, oriented=False):
+    return Dataset("test", "test", classes, [Scene("scene", image, *size, truth, truth, oriented=oriented)])
 
 
 def detections(boxes, scores=1.0, classes=0):
@@ -153,6 +184,11 @@ def painted(boxes, width, height):
     for x0, y0, x1, y1 in boxes:
         pixels[y0:y1, x0:x1] = 255
     return pixels
+
+
+def iou(first, second):
+    """Of boxes, row by row."""
+    return Shapes(first).iou(Shapes(second))
 
 
 def precision_and_recall(truth, boxes):

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 import torch
-from support import ROOT, STORED, put, tiny_config, tiny_options
+from support import ROOT, put, tiny_config, tiny_options
 
 from efpn_d2 import Trainer, UserError, load_config
 from efpn_d2.engine.step import DivergedError
@@ -27,12 +27,12 @@ def test_a_gpu_that_cannot_be_used_is_an_error_unless_the_cpu_is_asked_for(gpu_w
     assert load_config("demo.yaml").MODEL.DEVICE == "cpu"
 
 
-def test_device_and_precision_are_always_printed(efpn, synthetic):
+def test_device_and_precision_are_always_printed(efpn, synthetic, exported):
     options = "--config-file", "demo.yaml", *tiny_options(synthetic, "run", {"EFPN.PRECISION": "fp32"})
     predict = "predict", put("a.png"), "--out", "o", "--device", "cpu", "--set", "EFPN.PRECISION", "fp32"
     for command in (("train", *options), ("train", "--eval-only", *options), predict):
         assert "on cpu in fp32" in efpn(*command)[1]
-    assert "on cpu in fp32, with ONNX Runtime" in efpn(*predict, "--model", STORED / "model.onnx")[1]
+    assert "on cpu in fp32, with ONNX Runtime" in efpn(*predict, "--model", exported)[1]
 
 
 @pytest.mark.parametrize(

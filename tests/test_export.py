@@ -9,10 +9,9 @@ from efpn_d2.engine import export
 from efpn_d2.formats.synthetic import synthetic_scene
 
 
-def test_the_export_detects_as_pytorch_does(trained_run, efpn):
-    assert efpn("export", "--model", trained_run, "--out", "m.onnx")[0] == 0
+def test_the_export_detects_as_pytorch_does(trained_run, exported):
     image = synthetic_scene(733, 391, np.random.default_rng(3))[0]
-    expected, found = Detector(trained_run, overrides=["EFPN.PRECISION", "fp32"])(image), Detector("m.onnx")(image)
+    expected, found = Detector(trained_run, overrides=["EFPN.PRECISION", "fp32"])(image), Detector(exported)(image)
     assert len(expected) > 5 and found.names == expected.names
     np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.05)
 

@@ -15,9 +15,9 @@ from PIL import Image, ImageOps
 from support import contents, put
 
 from efpn_d2 import UserError
-from efpn_d2.core.geometry import bounds, outline_polygons
 from efpn_d2.data.datasets import read_dataset
 from efpn_d2.formats.catalog import open_dataset
+from efpn_d2.formats.outlines import as_polygons
 from efpn_d2.images.opening import open_image
 
 SHIP = {"a": [("ship", [20, 10, 60, 30])]}
@@ -129,12 +129,24 @@ def test_a_labelme_circle():
 
 
 @given(st.integers(0, 9999))
-def test_an_outlines_polygon_has_its_box_and_is_no_looser(seed):
+def test_an_outline_gives_its_least_rectangle_and_keeps_its_own_box(seed):
     random = np.random.default_rng(seed)
     outline = random.normal(size=(12, 2)) @ random.normal(size=(2, 2)) * 20
-    (polygon,) = outline_polygons([outline])
-    np.testing.assert_allclose(bounds(polygon[None])[0], [*outline.min(axis=0), *outline.max(axis=0)])
-    assert shapely.Polygon(polygon).area <= shapely.oriented_envelope(shapely.multipoints(outline)).area / 0.9 + 1e-6
+    (polygon,), (box,), _ = as_polygons([outline.ravel().tolist()])
+    np.testing.assert_allclose(box, [*outline.min(axis=0), *outline.max(axis=0)])
+    turned = (outline @ [1, 1j])[:, None] * np.exp(1j * np.linspace(0, np.pi / 2, 20_000))
+    least = (np.ptp(turned.real, axis=0) * np.ptp(turned.imag, axis=0)).min()
+    assert shapely.Polygon(polygon).area == pytest.approx(least, rel=0.02)
+    assert shapely.Polygon(polygon).buffer(1e-6).contains(shapely.multipoints(outline))
+
+
+def test_tilted_outlines_make_a_dataset_oriented():
+    hull = [[60, 20], [120, 50], [123, 59], [115, 60], [55, 30]]  # a ship with a pointed bow
+    put("d/a.png"), put("d/a.json", labelme(("polygon", hull)))
+    dataset = open_dataset("d")
+    assert dataset.oriented and contents("d") == {"a": [("ship", [55, 20, 123, 60])]}
+    rectangle = sorted(dataset.scenes[0].labels.polygons[0].round(6).tolist())
+    assert rectangle == [[55, 30], [60, 20], [121, 63], [126, 53]]
 
 
 def test_marks_with_no_area_and_unfinished_tasks_are_counted():

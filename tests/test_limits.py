@@ -9,7 +9,7 @@ import rasterio.warp
 from PIL import Image
 from pycocotools.coco import COCO
 from rasterio.transform import from_origin
-from support import STORED, BrightSpots, painted, precision_and_recall, put, put_raster, scene_detector
+from support import BrightSpots, painted, precision_and_recall, put, put_raster, scene_detector
 
 from efpn_d2 import Detector, UserError, load_config
 from efpn_d2.core.settings import flatten
@@ -86,7 +86,7 @@ def test_a_models_own_threshold_does_not_overrule_the_score_asked_for(trained_ru
     assert Detector("m.safetensors", score=0.1)(image).scores.min() < 0.99
 
 
-@pytest.mark.parametrize("model", [None, STORED / "model.onnx"])
+@pytest.mark.parametrize("onnx", [False, True])
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -96,9 +96,9 @@ def test_a_models_own_threshold_does_not_overrule_the_score_asked_for(trained_ru
         ("MODEL.EFPN.DILATIONS", "[1,1,1]"),
     ],
 )
-def test_what_the_weights_depend_on_cannot_be_set(efpn, model, key, value):
+def test_what_the_weights_depend_on_cannot_be_set(efpn, exported, onnx, key, value):
     status, output = efpn(
-        "predict", put("a.png"), "--out", "o", "--set", key, value, *(["--model", model] if model else [])
+        "predict", put("a.png"), "--out", "o", "--set", key, value, *(["--model", exported] if onnx else [])
     )
     assert status == 1 and f"was trained with {key}" in output
 
@@ -162,10 +162,10 @@ def test_coco_results_have_their_datasets_ids(trained_run, synthetic, efpn, give
     assert sorted((r["image_id"], r["category_id"]) for r in results) == [(a["image_id"], 7) for a in annotations]
 
 
-def test_onnx_on_a_gpu_that_it_cannot_use_is_refused():
+def test_onnx_on_a_gpu_that_it_cannot_use_is_refused(exported):
     import onnxruntime
 
     if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         pytest.skip("this ONNX Runtime can use a GPU")
     with pytest.raises(UserError, match="onnxruntime-gpu"):
-        Detector(STORED / "model.onnx", device="cuda")
+        Detector(exported, device="cuda")

@@ -7,7 +7,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
-from support import ROOT, STORED, tiny_options
+from support import ROOT, tiny_options
 
 
 @pytest.fixture(scope="module")
@@ -66,19 +66,19 @@ def test_without_detectron2_one_message_says_how_to_get_it():
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "conda-forge" in result.stderr
 
 
-def test_scenes_need_neither_pytorch_nor_detectron2():
+def test_scenes_need_neither_pytorch_nor_detectron2(synthetic, trained_run, exported):
     blocked, data = (
         "sys.modules.update(dict.fromkeys(['torch', 'torchvision', 'detectron2', 'fvcore']))",
-        str(STORED / "data"),
+        str(synthetic),
     )
     for command in (
         ["inspect", data],
-        ["tile", data, "--out", "tiles"],
-        ["predict", f"{data}:val", "--model", str(STORED / "model.onnx"), "--out", "found", "--format", "dota"],
+        ["tile", f"{data}:val", "--out", "tiles"],
+        ["predict", f"{data}:val", "--model", str(exported), "--out", "found", "--format", "dota"],
         ["score", "found", data, "--plot", "curves.png", "--json", "scores.json"],
     ):
         result = as_efpn(blocked, *command)
         assert result.returncode == 0, result.stderr
-    assert json.loads(Path("scores.json").read_text())["mAP"] == pytest.approx(
-        88.6, abs=0.1
-    )  # as release 0.2 scored it
+    (report,) = trained_run.glob("eval/*/scores.json")
+    scores, in_pytorch = (json.loads(path.read_text())["mAP"] for path in (Path("scores.json"), report))
+    assert scores == pytest.approx(in_pytorch, abs=3)

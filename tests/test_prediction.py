@@ -22,7 +22,7 @@ from efpn_d2.evaluation.scoring import score
 from efpn_d2.formats import nwpu
 from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.formats.csv import csv_text
-from efpn_d2.formats.dota import task2_files
+from efpn_d2.formats.dota_results import task_texts
 from efpn_d2.formats.results import read_detections
 from efpn_d2.formats.synthetic import synthetic_scene
 from efpn_d2.images.geography import Georeference, footprints, metres_per_pixel
@@ -171,7 +171,7 @@ def test_images_with_one_stem_do_not_overwrite_each_other():
 def test_users_text_stays_text():
     found = Prediction.from_boxes(np.ones((1, 4)), np.ones(1), np.zeros(1, int), ("=../a,b",))
     assert list(csv.reader(csv_text("@x", found).splitlines()))[1][:2] == ["'@x", "'=../a,b"]
-    assert list(task2_files(found.class_names, {"x": found})) == ["Task2_=..%2Fa,b.txt"]
+    assert list(task_texts(2, found.class_names, {"x": found})) == ["Task2_=..%2Fa,b.txt"]
 
 
 def test_the_model_file_holds_no_paths_and_stands_alone(trained_run, synthetic, detector, scene):
@@ -208,4 +208,4 @@ def test_the_shipped_model_names_its_classes_and_finds_real_objects(real_data, e
     )
     assert status == 0 and all(name in output for name in nwpu.CLASSES)
     dataset = replace(open_dataset("nwpu_val"), scenes=scenes)
-    assert score(dataset, read_detections([Path("o")], dataset)).summary()["mAP"] > 85
+    assert score(dataset, read_detections([Path("o")], dataset).found).summary()["mAP"] > 85

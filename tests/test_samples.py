@@ -67,7 +67,7 @@ def test_crops_balance_the_classes_and_hold_even_a_huge_object(tmp_path):
     dataset = one_scene(labels([*common, [100, 3000, 900, 3400]], [0] * 30 + [1]), ("common", "huge"))
     views = build_view_sampler(tiny_config(settings={"EFPN.TILES.BACKGROUND_SHARE": 0}), dataset)
     seen = Counter()
-    for _, classes, ignored in (views[i].targets(0.7) for i in range(200)):
+    for _, _, classes, ignored in (views[i].targets(0.7) for i in range(200)):
         seen.update(set(classes[~ignored].tolist()))
     assert seen.total() == 200 and 80 < seen[1] < 120
 

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
-from support import labels, one_scene, put, tiny_config, tiny_options
+from support import iou, labels, one_scene, put, tiny_config, tiny_options
 
 from efpn_d2 import Detector, Trainer, UserError, load_config
-from efpn_d2.core.geometry import iou, sides
+from efpn_d2.core.geometry import sides
 from efpn_d2.data.sampling import build_view_sampler
 from efpn_d2.data.scales import settle_scales
 
@@ -70,7 +70,7 @@ def test_the_users_own_values_win(settings, expected):
 def test_each_object_trains_around_the_scale_that_will_find_it():
     cfg = load_config("Base-EFPN-lite.yaml", ["EFPN.AUGMENT.ROTATION", 0, "EFPN.TILES.BACKGROUND_SHARE", 0])
     views = build_view_sampler(cfg, squares([20], [640]))
-    boxes, classes, _ = map(np.concatenate, zip(*(views[index].targets(0.7) for index in range(300))))
+    boxes, _, classes, _ = map(np.concatenate, zip(*(views[index].targets(0.7) for index in range(300))))
     for label, at_test in enumerate((20, 192)):
         lengths = sides(boxes[classes == label])
         assert 0.69 < lengths.min() / at_test < 0.75 and 1.25 < lengths.max() / at_test < 1.41

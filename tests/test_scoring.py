@@ -13,7 +13,7 @@ from efpn_d2.evaluation.confusion import confusion_matrix
 from efpn_d2.evaluation.protocols import PROTOCOLS
 from efpn_d2.evaluation.recall import proposal_recall
 from efpn_d2.evaluation.scoring import score
-from efpn_d2.formats.dota import task2_files
+from efpn_d2.formats.dota_results import task_texts
 
 A, B, FAR = [0, 0, 20, 20], [100, 100, 200, 200], [500, 500, 520, 520]
 
@@ -160,4 +160,4 @@ def test_scenes_outside_val_name_the_split_and_all_takes_every_one(efpn):
 
 
 def test_task2_files_have_the_names_that_dotas_server_opens():
-    assert list(task2_files(["storage tank"], {})) == ["Task2_storage-tank.txt"]
+    assert list(task_texts(2, ["storage tank"], {})) == ["Task2_storage-tank.txt"]

@@ -8,10 +8,9 @@ import pytest
 import torch
 from detectron2.utils.events import EventStorage
 from PIL import Image
-from support import GUIDED, precision_and_recall, targets, tiny_config
+from support import GUIDED, iou, precision_and_recall, targets, tiny_config
 
 from efpn_d2 import Trainer, UserError
-from efpn_d2.core.geometry import iou
 from efpn_d2.engine.models import load_network
 from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.modeling.inputs import image_tensor

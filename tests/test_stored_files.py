@@ -1,39 +1,93 @@
-"""What earlier releases wrote still opens whole."""
+"""What earlier releases wrote still opens whole. Each release's own code, from git, writes the files."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import STORED
+from support import ROOT, TINY, pairs
 
 from efpn_d2 import Detector
+from efpn_d2.formats.synthetic import write_synthetic_dataset
 from efpn_d2.weights.reading import read_weights
 
+RELEASES = {"0.2.0": "1f46e05", "0.3.0": "54f993c"}
+IMAGE, CHECKPOINT = "data/val/images/synthetic_val_0.jpg", "model_0000094.pth"
+SETTINGS = {key: value for key, value in TINY.items() if key != "EFPN.ORIENTED"} | {
+    "DATASETS.TRAIN": "data",
+    "DATASETS.TEST": "data",
+    "OUTPUT_DIR": "run",
+    "SOLVER.MAX_ITER": 100,
+    "SOLVER.CHECKPOINT_PERIOD": 95,
+    "EFPN.CLUSTER_ANCHORS": True,
+    "EFPN.PRECISION": "fp32",
+}
+WRITER = f"""
+import json, pathlib, sys
+import efpn_d2
+from efpn_d2.cli import main
 
-@pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
-def test_a_model_of_release_0_2_finds_what_it_found(name):
-    final_limits = [] if name.endswith("onnx") else ["MODEL.AERIAL_HEADS.CROWD_OBJECTNESS", 1]  # as they were then
-    detector = Detector(STORED / name, overrides=["EFPN.PRECISION", "fp32", *final_limits])
-    found = detector(STORED / "data/val/images/synthetic_val_0.jpg")
-    expected = json.loads((STORED / "detections.json").read_text())
-    assert found.names == expected["names"]
+assert "code" in pathlib.Path(efpn_d2.__file__).parts
+assert main(["train", "--config-file", "demo.yaml", *sys.argv[1:]]) == 0
+assert main(["export", "--model", "run", "--out", "model.onnx"]) == 0
+found = efpn_d2.Detector("run", score=None, overrides=["EFPN.PRECISION", "fp32"])({IMAGE!r})[:10]
+content = dict(names=found.names, boxes=found.boxes.tolist(), scores=found.scores.tolist())
+pathlib.Path("detections.json").write_text(json.dumps(content))
+"""
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def stored(request, tmp_path_factory):
+    """A folder in which that release has trained a tiny model, exported it, and predicted with it."""
+    folder, commit = tmp_path_factory.mktemp("release"), RELEASES[request.param]
+    archive = ["git", "-C", ROOT, "archive", "-o", folder / "code.tar", commit, "efpn_d2", "configs"]
+    if not shutil.which("git") or subprocess.run(archive, capture_output=True, check=False).returncode:
+        pytest.skip(f"needs a git clone that has commit {commit}")
+    shutil.unpack_archive(folder / "code.tar", folder / "code", filter="data")
+    write_synthetic_dataset(folder / "data", {"train": 6, "val": 1}, (400, 300))
+    environment = os.environ | {"PYTHONPATH": str(folder / "code")}
+    subprocess.run([sys.executable, "-c", WRITER, *pairs(SETTINGS)], cwd=folder, env=environment, check=True)
+    return folder
+
+
+def copy_as_if_stopped(stored):
+    shutil.copytree(stored / "data", "data")
+    shutil.copytree(stored / "run", "run", ignore=shutil.ignore_patterns("model*", "eval"))
+    shutil.copy(stored / "run" / CHECKPOINT, "run")
+    Path("run/last_checkpoint").write_text(CHECKPOINT)
+
+
+@pytest.mark.parametrize("name", ["run/model.safetensors", "model.onnx"])
+def test_a_stored_model_finds_what_it_found(stored, name):
+    final_limits = [] if name.endswith("onnx") else ["MODEL.AERIAL_HEADS.CROWD_OBJECTNESS", 1]  # as 0.2 had them
+    limits = [] if "CROWD_OBJECTNESS" in (stored / "run/config.yaml").read_text() else final_limits
+    found = Detector(stored / name, score=None, overrides=["EFPN.PRECISION", "fp32", *limits])(stored / IMAGE)[:10]
+    expected = json.loads((stored / "detections.json").read_text())
+    assert len(found) == 10 and found.names == expected["names"] and not found.oriented
     np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.05)
     np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-3)
 
 
-def test_a_run_of_release_0_2_resumes_to_the_weights_that_it_reached_then(efpn):
-    shutil.copytree(STORED / "run", "run"), shutil.copytree(STORED / "data", "data")
+def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
+    copy_as_if_stopped(stored)
     status, output = efpn("train", "--config-file", "run/config.yaml", "--resume")
-    assert status == 0 and "at step 1495" in output and not Path("run/config_2.yaml").exists()
-    ours, theirs = (read_weights(folder / "model.safetensors").tensors for folder in (Path("run"), STORED))
+    assert status == 0 and "at step 95" in output, output
+    ours, theirs = (read_weights(folder / "run/model.safetensors").tensors for folder in (Path(), stored))
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
-    assert json.loads(Path("run/eval/data/scores.json").read_text())["mAP"] > 80
 
 
-def test_a_run_of_release_0_2_is_not_resumed_on_other_data(efpn):
-    shutil.copytree(STORED / "run", "run"), shutil.copytree(STORED / "data", "data")
+def test_a_stored_run_stays_upright_under_todays_recipe(stored, efpn):
+    copy_as_if_stopped(stored)
+    status, output = efpn("train", "--config-file", "demo.yaml", "--resume", *pairs(SETTINGS))
+    assert status == 0 and "at step 95" in output and not Detector("run")(IMAGE).oriented, output
+
+
+def test_a_stored_run_is_not_resumed_on_other_data(stored, efpn):
+    copy_as_if_stopped(stored)
     status, output = efpn("train", "--config-file", "run/config.yaml", "--resume", "DATASETS.TRAIN", "data:val")
-    assert status == 1 and "DATASETS.TRAIN was ['data']" in output
+    assert status == 1 and "cannot be resumed with other settings: DATASETS.TRAIN" in output

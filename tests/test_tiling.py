@@ -6,7 +6,7 @@ import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import detections, labels, precision_and_recall, put, random_boxes
+from support import detections, labels, precision_and_recall, put, random_boxes, turned_labels
 
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.geometry import area, corners, sides
@@ -62,13 +62,15 @@ def test_every_object_has_a_tile_that_holds_enough_of_it(tiling, threshold, seed
     polygons = corners(boxes)
     if slanted:  # thin strips along the diagonals
         polygons[:, 1::2] = 0.9 * polygons[:, ::2] + 0.1 * polygons[:, 1::2]
-    windows = shapely.box(*np.array([t.window for t in training_tiles(polygons, 2500, 2500, tiling, threshold)]).T)
+    windows = shapely.box(
+        *np.array([t.window for t in training_tiles(turned_labels(polygons), 2500, 2500, tiling, threshold)]).T
+    )
     for shape in shapely.polygons(polygons):
         assert shapely.area(shapely.intersection(shape, windows)).max() >= (threshold - 1e-6) * shape.area
 
 
 def test_native_tiles_are_kept_beside_the_shrunken_ones():
-    tiles = training_tiles(corners(np.array([[500.0, 500, 1500, 550]])), 4000, 4000, Tiling(), 0.7)
+    tiles = training_tiles(labels([500, 500, 1500, 550]), 4000, 4000, Tiling(), 0.7)
     assert sorted({round(tile.scale, 3) for tile in tiles}) == [0.5, 1]
 
 

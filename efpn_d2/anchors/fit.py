@@ -92,7 +92,7 @@ def training_boxes(cfg: CfgNode, dataset: Dataset) -> np.ndarray:
     views = build_view_sampler(cfg, dataset)
     count = len(views) if isinstance(views, TileSampler) else _CROPS_SAMPLED
     targets = (views[index].targets(views.min_visible) for index in range(count))
-    return np.concatenate([sides(boxes[~ignored]) for boxes, _, ignored in targets])
+    return np.concatenate([sides(own.boxes[~own.ignored]) for own in targets])
 
 
 def fit_anchors(cfg: CfgNode, dataset: Dataset | None = None) -> Anchors:

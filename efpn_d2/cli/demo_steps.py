@@ -19,20 +19,22 @@ from efpn_d2.inference.result_files import ResultFiles
 
 logger = logging.getLogger(__name__)
 
+_CROWDED = 0.6
+
 
 def run_demo(folder: Path) -> None:
     data, run, scene = folder / "synthetic", folder / "run", folder / "synthetic_scene.tif"
     if taken := [path for path in (data, run, scene) if path.exists()]:
         raise UserError(f"{taken[0]} is already there. Delete it, or choose another --out.")
     logger.info("1. Drawing synthetic scenes into %s. Scores on them say nothing of real images.", data)
-    write_synthetic_dataset(data, {"train": 24, "val": 6}, (800, 600))
+    write_synthetic_dataset(data, {"train": 24, "val": 6}, (800, 600), _CROWDED)
 
-    logger.info("2. Clustering anchors, training a small EFPN from scratch, and scoring it on whole scenes.")
+    logger.info("2. Clustering anchors, training a small oriented EFPN from scratch, and scoring it on whole scenes.")
     cfg = load_config("demo.yaml", ["DATASETS.TRAIN", data, "DATASETS.TEST", data, "OUTPUT_DIR", run])
     train(cfg, resume=False, trainer_class=Trainer)
 
     logger.info("3. Predicting a synthetic GeoTIFF, tile by tile, into GeoJSON.")
-    pixels = np.asarray(synthetic_scene(1600, 1200, np.random.default_rng(1))[0]).transpose(2, 0, 1)
+    pixels = np.asarray(synthetic_scene(1600, 1200, np.random.default_rng(1), _CROWDED)[0]).transpose(2, 0, 1)
     place = {"crs": "EPSG:32631", "transform": from_origin(500_000, 5_400_000, 0.5, 0.5)}
     with open_raster(scene, "w", "GTiff", 1600, 1200, 3, dtype="uint8", **place) as file:
         file.write(pixels)

@@ -9,7 +9,7 @@ from efpn_d2.evaluation.protocols import PROTOCOLS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "detections", type=Path, nargs="+", help="Task2_<class>.txt files, their folder or zip, or COCO results"
+        "detections", type=Path, nargs="+", help="DOTA's Task 1 or Task 2 files, their folder or zip, or COCO results"
     )
     parser.add_argument("dataset", help=DATASET_HELP)
     parser.add_argument("--protocol", choices=list(PROTOCOLS), help="by default, the dataset's own")
@@ -26,7 +26,8 @@ def run(args: argparse.Namespace) -> None:
     from efpn_d2.formats.results import read_detections
 
     dataset = open_dataset(args.dataset, "val")
-    scores = score(dataset, read_detections(args.detections, dataset, args.first_category_id), args.protocol)
+    results = read_detections(args.detections, dataset, args.first_category_id)
+    scores = score(dataset, results.found, args.protocol, results.upright)
     print(dataset.summary())
     print(scores.table())
     if args.json:

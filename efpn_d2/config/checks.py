@@ -11,12 +11,13 @@ from detectron2.modeling import (
 )
 
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.settings import Rule, all_numbers, at_least, between, check, flatten, one_of, same
+from efpn_d2.core.settings import AUTO, Rule, all_numbers, at_least, between, check, flatten, one_of, same
 from efpn_d2.evaluation.protocols import PROTOCOLS
 from efpn_d2.inference.settings import check_prediction_keys
+from efpn_d2.modeling.abilities import can_be_oriented
 from efpn_d2.modeling.hardware import PRECISIONS
 
-_ROTATED = "Detectron2's rotated boxes, and our trainer gives upright ones"
+_ROTATED = "Detectron2's rotated boxes. For an oriented model, keep our heads and set EFPN.ORIENTED True"
 _UNSUPPORTED = {
     "RRPN": f"needs {_ROTATED}",
     "RROIHeads": f"needs {_ROTATED}",
@@ -68,6 +69,7 @@ def _rules() -> dict[str, Rule]:
         "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": per_level,
         "MODEL.AERIAL_HEADS.MIN_OBJECTNESS": between(0, 1),
         "MODEL.AERIAL_HEADS.CROWD_OBJECTNESS": between(0, 1),
+        "MODEL.AERIAL_HEADS.ORIENTED_NMS_THRESH_TEST": between(0, 1),
         "MODEL.EFPN.EXTRA_LEVELS": between(0, 4),
         "DATASETS.TRAIN": texts,
         "DATASETS.TEST": texts,
@@ -80,6 +82,7 @@ def _rules() -> dict[str, Rule]:
         "SOLVER.BASE_LR": at_least(0),
         "SOLVER.CLIP_GRADIENTS.ENABLED": _off("set EFPN.SOLVER.MAX_GRADIENT_NORM"),
         "EFPN.CLASSES": texts,
+        "EFPN.ORIENTED": Rule(f"True, False or {AUTO}", lambda value: value in (None, AUTO) or type(value) is bool),
         "EFPN.PRECISION": one_of(["auto", *PRECISIONS]),
         "EFPN.TILES.MIN_VISIBLE": between(0.01, 1),
         "EFPN.TILES.BACKGROUND_SHARE": between(0, 0.99),
@@ -105,6 +108,8 @@ def check_config(cfg: CfgNode) -> None:
             raise UserError(f"{key} {keys[key]} cannot be used: it {_UNSUPPORTED[keys[key]]}.")
     check(keys, _rules())
     check_prediction_keys(keys)
+    if cfg.EFPN.ORIENTED is True and not can_be_oriented(cfg):
+        raise UserError("EFPN.ORIENTED True needs MODEL.META_ARCHITECTURE AerialRCNN and AerialROIHeads.")
 
 
 def ignored_keys(cfg: CfgNode, our_loader: bool) -> list[str]:

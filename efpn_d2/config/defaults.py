@@ -30,6 +30,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
     heads.ROI_CANONICAL_SIZE = 128  # RoIs this large pool from p4, half as large from p3
     heads.MIN_OBJECTNESS = 0.0  # at test time, proposals under this probability skip the box head
     heads.CROWD_OBJECTNESS = 0.9  # and those over this one are kept even beyond the RPN's limits
+    heads.ORIENTED_NMS_THRESH_TEST = 0.2  # in place of MODEL.ROI_HEADS.NMS_THRESH_TEST, for an oriented model
 
     guided = cfg.MODEL.GUIDED_ANCHORING = CfgNode()
     guided.SIGMA = 8.0  # σ: a level's typical anchor is σ strides wide
@@ -44,6 +45,8 @@ def add_efpn_config(cfg: CfgNode) -> None:
     ours = cfg.EFPN = CfgNode()
     ours.VERSION = CONFIG_VERSION  # of these keys, for stored configs
     ours.CLASSES = []  # empty: those of the training data
+    # True, False, or "auto": as the training labels are. None is False, and lets yacs merge any of the three.
+    ours.ORIENTED = None
     ours.PRECISION = "auto"  # or fp32, bf16, fp16
     ours.BANDS = []  # the bands to read as red, green and blue, from 1; empty: as the file says
     ours.VALUE_RANGE = []  # black and white, for images of over 8 bits; empty: each image's own

@@ -126,6 +126,7 @@ def keys_chosen_in(config_file: str | Path) -> set[str]:
 def _default_config() -> CfgNode:
     cfg = get_cfg()
     add_efpn_config(cfg)
+    cfg.EFPN.ORIENTED = False
     return cfg
 
 

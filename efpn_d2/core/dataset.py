@@ -79,7 +79,7 @@ class Dataset:
             )
 
         def renumbered(labels: Labels) -> Labels:
-            return Labels(labels.polygons, renumber[labels.classes], labels.difficulty)
+            return replace(labels, classes=renumber[labels.classes])
 
         scenes = [replace(s, labels=renumbered(s.labels), published=renumbered(s.published)) for s in self.scenes]
         return replace(self, classes=tuple(classes), scenes=scenes)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from efpn_d2.core.geometry import bounds, corners
+from efpn_d2.core.shapes import Shapes
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,14 @@ class Detections:
         polygons: (N, 4, 2) corners in pixels.
         scores: (N,), from 0 to 1.
         classes: (N,) indices into `class_names`.
+        oriented: whether the polygons are turned to follow their objects. If not, they are upright boxes.
     """
 
     polygons: np.ndarray = field(default_factory=lambda: np.zeros((0, 4, 2)))
     scores: np.ndarray = field(default_factory=lambda: np.zeros(0))
     classes: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     class_names: tuple[str, ...] = ()
+    oriented: bool = field(default=False, kw_only=True)
 
     @classmethod
     def from_boxes(
@@ -45,6 +48,10 @@ class Detections:
         return bounds(self.polygons)
 
     @property
+    def shapes(self) -> Shapes:
+        return Shapes(self.boxes, self.polygons if self.oriented else None)
+
+    @property
     def names(self) -> list[str]:
         """The class name of each detection."""
         return [self.class_names[index] for index in self.classes.tolist()]
@@ -61,4 +68,5 @@ class Detections:
             np.concatenate([part.scores for part in parts]),
             np.concatenate([part.classes for part in parts]),
             parts[0].class_names,
+            oriented=any(part.oriented for part in parts),
         )

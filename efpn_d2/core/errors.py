@@ -9,6 +9,10 @@ class UserError(Exception):
     """A mistake in a file, setting or argument. The command line prints it without a traceback."""
 
 
+class WriteError(UserError):
+    """A file or folder that cannot be written."""
+
+
 class MissingDetectron2Error(UserError, ImportError):
     pass
 

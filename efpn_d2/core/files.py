@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 import yaml
 
-from efpn_d2.core.errors import UserError
+from efpn_d2.core.errors import UserError, WriteError
 
 _FINGERPRINT_BYTES = 1 << 16
 
@@ -97,7 +97,7 @@ def make_folder(folder: Path, remedy: str = "Choose another folder.") -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. {remedy}".rstrip()) from None
+        raise WriteError(f"Cannot write to {folder}: {error.strerror}. {remedy}".rstrip()) from None
 
 
 @contextmanager
@@ -115,7 +115,7 @@ def atomic_path(path: Path, *, durable: bool = False) -> Iterator[Path]:
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from None
+        raise WriteError(f"Cannot write {path}: {error.strerror or error}.") from None
     finally:
         partial.unlink(missing_ok=True)
 

@@ -4,13 +4,10 @@ A box is (x0, y0, x1, y1), in pixels from the top left corner of the top left pi
 A polygon is four (x, y) corners.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import shapely
 
 _ROWS_IN_CACHE = 4096
-_WORTH_TILTING = 0.9  # a rectangle's area, as a share of the upright box's
 
 
 def bounds(polygons: np.ndarray) -> np.ndarray:
@@ -26,23 +23,6 @@ def bounds(polygons: np.ndarray) -> np.ndarray:
 def corners(boxes: np.ndarray) -> np.ndarray:
     """(N, 4) boxes as (N, 4, 2) polygons, clockwise from the top left."""
     return boxes.take([0, 1, 2, 1, 2, 3, 0, 3], axis=1).reshape(-1, 4, 2)
-
-
-def outline_polygons(outlines: Sequence[np.ndarray]) -> np.ndarray:
-    """(N, 4, 2) polygons for N outlines of any number of (x, y) points. Each has its outline's upright box.
-
-    A polygon is its outline's least rectangle, with the corners drawn in to that box. A round outline has no
-    direction worth keeping, and gives the box itself.
-    """
-    owner = np.repeat(np.arange(len(outlines)), [len(points) for points in outlines])
-    shapes = shapely.multipoints(np.concatenate(outlines), indices=owner)
-    boxes, rectangles = shapely.bounds(shapes), shapely.oriented_envelope(shapes)
-    polygons = corners(boxes)
-    rectangle_areas = shapely.area(rectangles)
-    tilted = (rectangle_areas > 0) & (rectangle_areas < _WORTH_TILTING * area(boxes))
-    tilted_corners = shapely.get_coordinates(rectangles[tilted]).reshape(-1, 5, 2)[:, :4]
-    polygons[tilted] = tilted_corners.clip(boxes[tilted, None, :2], boxes[tilted, None, 2:])
-    return polygons
 
 
 def sides(boxes: np.ndarray) -> np.ndarray:
@@ -62,12 +42,6 @@ def is_upright(polygons: np.ndarray) -> np.ndarray:
 def intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Row by row. Where two boxes do not meet, the result has no area."""
     return np.hstack([np.maximum(first[:, :2], second[:, :2]), np.minimum(first[:, 2:], second[:, 2:])])
-
-
-def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Row by row."""
-    shared = area(intersection(first, second))
-    return shared / np.maximum(area(first) + area(second) - shared, 1e-12)
 
 
 def touching_pairs(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ Keys are locked unless they are named here, so a new key is safe until someone d
 from fnmatch import fnmatchcase
 
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.settings import Settings, same
+from efpn_d2.core.settings import AUTO, Settings, same
 
 # Neither the weights nor any step of training depends on these.
 _TESTING_ONLY = (
@@ -25,7 +25,7 @@ _FILTERS = (
     "MODEL.PROPOSAL_GENERATOR.MIN_SIZE",
     "MODEL.GUIDED_ANCHORING.LOCATION_THRESHOLD",
 )
-_SHAPES_THE_WEIGHTS = ("MODEL.*", "INPUT.FORMAT", "EFPN.CLASSES")
+_SHAPES_THE_WEIGHTS = ("MODEL.*", "INPUT.FORMAT", "EFPN.CLASSES", "EFPN.ORIENTED")
 
 _SHAPES_THE_RUN = ("MODEL.*", "INPUT.*", "DATALOADER.*", "SOLVER.*", "EFPN.*", "SEED")
 _HARMLESS_TO_THE_RUN = (
@@ -47,7 +47,7 @@ def weights_depend_on(key: str) -> bool:
 def refuse_changes_to_model(trained: Settings, asked: Settings, source: str) -> None:
     """Refuse any of the `asked` values that the weights of `source` would not work with."""
     for key, value in asked.items():
-        if weights_depend_on(key) and key in trained and not same(value, trained[key]):
+        if weights_depend_on(key) and key in trained and value != AUTO and not same(value, trained[key]):
             raise UserError(
                 f"{source} was trained with {key} {trained[key]}, and its weights depend on that. "
                 "Leave the key out, or fine-tune in a new run."

@@ -14,22 +14,28 @@ PLAIN, DIFFICULT, CUT, CROWD = 0, 1, 2, 3
 
 @dataclass(frozen=True)
 class Labels:
-    """The objects of one scene: (N, 4, 2) polygons, (N,) class indices and (N,) difficulty."""
+    """The objects of one scene: (N, 4, 2) polygons, (N,) class indices and (N,) difficulty.
+
+    `limits` are (N, 4) upright boxes that hold the objects too, and may be tighter than the polygons' own: a
+    rectangle's corners can lie outside the image, or stick out past the outline that it was fitted to.
+    """
 
     polygons: np.ndarray = field(default_factory=lambda: np.zeros((0, 4, 2)))
     classes: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     difficulty: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    limits: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.classes)
 
     def __getitem__(self, index: Any) -> "Labels":
-        return Labels(self.polygons[index], self.classes[index], self.difficulty[index])
+        limits = None if self.limits is None else self.limits[index]
+        return Labels(self.polygons[index], self.classes[index], self.difficulty[index], limits)
 
     @property
     def boxes(self) -> np.ndarray:
-        """(N, 4): the upright box around each polygon."""
-        return bounds(self.polygons)
+        """(N, 4): the upright box around each object."""
+        return bounds(self.polygons) if self.limits is None else self.limits
 
     @property
     def whole(self) -> "Labels":
@@ -42,6 +48,7 @@ class Labels:
             np.concatenate([part.polygons for part in parts]),
             np.concatenate([part.classes for part in parts]),
             np.concatenate([part.difficulty for part in parts]),
+            np.concatenate([part.boxes for part in parts]),
         )
 
 
@@ -51,7 +58,7 @@ class Scene:
 
     Attributes:
         image: None, with a size of 0, for a scene from a bare folder of labels.
-        labels: repaired, and inside the image.
+        labels: repaired, with their boxes inside the image.
         published: as the file gave them.
         oriented: whether its dataset's polygons follow their objects. If not, they only bound them.
         labelled_classes: the `class_key` of each class that its dataset labels. None: all.

@@ -13,6 +13,9 @@ CONFIG_VERSION = 1
 WEIGHTS_VERSION = 1
 VERSION_KEY, CONFIG_KEY = "efpn_format_version", "efpn_config"
 
+AUTO = "auto"
+_SWITCHES = ("EFPN.ORIENTED",)  # True, False or AUTO
+
 Settings = Mapping[str, Any]
 
 
@@ -60,7 +63,10 @@ def typed(values: Settings, known: Settings, source: str) -> dict[str, Any]:
     for key in values:
         if key not in known:
             raise UserError(f"{source}: there is no config key {key}.{suggestion(str(key), known)}")
-    return {key: _convert(value, known[key], f"{source}: {key}") for key, value in values.items()}
+    return {
+        key: _switch(value, f"{source}: {key}") if key in _SWITCHES else _convert(value, known[key], f"{source}: {key}")
+        for key, value in values.items()
+    }
 
 
 def same(first: Any, second: Any) -> bool:
@@ -68,6 +74,13 @@ def same(first: Any, second: Any) -> bool:
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(same, first, second))
     return bool(first == second)
+
+
+def _switch(value: Any, where: str) -> bool | str:
+    choices: dict[str, bool | str] = {"true": True, "false": False, "none": False, AUTO: AUTO}
+    if str(value).lower() not in choices:
+        raise UserError(f"{where} must be True, False or {AUTO}, not {value!r}.")
+    return choices[str(value).lower()]
 
 
 def _convert(value: Any, current: Any, where: str) -> Any:

@@ -8,6 +8,7 @@ from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.files import fingerprint
 from efpn_d2.core.scene import Scene
 
+DIGEST_VERSION = 2
 _SHARE_THAT_MAY_GO = 0.01
 
 
@@ -18,7 +19,9 @@ def scene_digests(dataset: Dataset) -> list[str]:
 
 def _digest(scene: Scene) -> str:
     digest = hashlib.blake2b(repr((Path(scene.name).name, scene.width, scene.height)).encode(), digest_size=6)
-    for values in (scene.labels.polygons.round(2), scene.labels.classes, scene.labels.difficulty):
+    labels = scene.labels
+    in_boxes = labels.polygons.clip(labels.boxes[:, None, :2], labels.boxes[:, None, 2:])
+    for values in (in_boxes.round(2), labels.classes, labels.difficulty):
         digest.update((values.astype("<f4") + 0).tobytes())  # + 0 turns -0 into 0
     return digest.hexdigest()
 

@@ -17,6 +17,7 @@ from efpn_d2.core.errors import UserError
 from efpn_d2.core.scene import CROWD, CUT, PLAIN, Scene
 from efpn_d2.formats.builder import DatasetBuilder
 from efpn_d2.formats.catalog import open_dataset
+from efpn_d2.formats.coco import outline_in_box
 from efpn_d2.formats.entries import Entry, expecting, numbers, stated_size, turned_box
 from efpn_d2.formats.published import PUBLISHED, PUBLISHED_NAMES
 
@@ -110,6 +111,7 @@ def _entry(item: dict[str, Any], classes: Sequence[str], where: str) -> Entry:
         shape = turned_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), -math.radians(angle))
     else:
         shape = BoxMode.convert(list(box), BoxMode(item["bbox_mode"]), BoxMode.XYXY_ABS)
+        shape = outline_in_box(item.get("segmentation"), shape) or shape
     return Entry(where, classes[item["category_id"]], shape, CROWD if item.get("iscrowd") else PLAIN)
 
 

@@ -9,22 +9,20 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
-from detectron2.modeling import META_ARCH_REGISTRY, PROPOSAL_GENERATOR_REGISTRY, ROI_HEADS_REGISTRY, GeneralizedRCNN
 from detectron2.structures import Boxes, Instances
 from PIL import Image, ImageEnhance
 
 from efpn_d2.core.dataset import Dataset, class_key
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.geometry import area
+from efpn_d2.core.geometry import corners
+from efpn_d2.core.settings import flatten
 from efpn_d2.data.sampling import build_view_sampler
 from efpn_d2.data.view import Targets
 from efpn_d2.images.bands import Rendering
+from efpn_d2.modeling.abilities import understands_ignored_boxes, understands_unlabelled_classes
 from efpn_d2.modeling.inputs import image_tensor
 from efpn_d2.modeling.matching import IGNORED
-from efpn_d2.modeling.proposals import SampledRPN
-from efpn_d2.modeling.rcnn import AerialRCNN
-from efpn_d2.modeling.roi_heads import AerialROIHeads
-from efpn_d2.tiling.clipping import shows_enough
+from efpn_d2.tiling.clipping import clip, shows_enough
 
 Sample = dict[str, Any]
 Mapper = Callable[[Sample], Sample]
@@ -43,15 +41,21 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         self, cfg: CfgNode, dataset: Dataset, augmentations: Sequence[Any] = (), mapper: Mapper | None = None
     ) -> None:
         self.views = build_view_sampler(cfg, dataset)
-        self.rendering = Rendering(tuple(cfg.EFPN.BANDS), tuple(cfg.EFPN.VALUE_RANGE))
+        self.rendering = Rendering.from_config(flatten(cfg))
         self.color = cfg.EFPN.AUGMENT.COLOR
         self.band_shuffle = cfg.EFPN.AUGMENT.BAND_SHUFFLE
         self.format = cfg.INPUT.FORMAT
+        self.with_polygons = cfg.EFPN.ORIENTED is True
         self.class_keys = [class_key(name) for name in dataset.classes]
         self.augmentations, self.mapper = list(augmentations), mapper
-        self.keep_ignored = _understands_ignored_boxes(cfg)
-        if any(scene.labelled_classes is not None for scene in dataset.scenes):
-            _require_our_heads(cfg)
+        self.keep_ignored = understands_ignored_boxes(cfg)
+        partly_labelled = any(scene.labelled_classes is not None for scene in dataset.scenes)
+        if partly_labelled and not understands_unlabelled_classes(cfg):
+            raise UserError(
+                "The datasets in DATASETS.TRAIN label different classes, and this model would learn each one's "
+                "objects as background in the others. Use AerialRCNN with AerialRPN or GuidedAnchoringRPN, and "
+                "AerialROIHeads."
+            )
 
     def __getitem__(self, index: int) -> Sample | UserError:
         view = self.views[index]
@@ -65,9 +69,9 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         if view.scene.labelled_classes is not None:
             sample["labelled_classes"] = torch.tensor([key in view.scene.labelled_classes for key in self.class_keys])
         if not (self.augmentations or self.mapper):
-            return sample | self._as_tensors(pixels, targets)
+            return sample | self._as_tensors(pixels, targets, view.scene.oriented)
         with _seeded([self.views.seed, _USER_STREAM, index]):
-            sample |= self._as_tensors(*self._augment(pixels, targets))
+            sample |= self._as_tensors(*self._augment(pixels, targets, view.scene.oriented), view.scene.oriented)
             return self.mapper(sample) if self.mapper else sample
 
     def _vary_color(self, pixels: np.ndarray, chance: np.random.Generator) -> np.ndarray:
@@ -78,50 +82,35 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
             pixels = np.asarray(image)
         return pixels[..., chance.permutation(3)] if chance.random() < self.band_shuffle else pixels
 
-    def _augment(self, rgb: np.ndarray, targets: Targets) -> tuple[np.ndarray, Targets]:
+    def _augment(self, rgb: np.ndarray, targets: Targets, oriented: bool) -> tuple[np.ndarray, Targets]:
         order = slice(None, None, -1 if self.format == "BGR" else 1)
         augmented = T.AugInput(rgb[..., order].copy(), boxes=targets.boxes)
-        T.AugmentationList(self.augmentations)(augmented)
-        height, width = augmented.image.shape[:2]
-        boxes = augmented.boxes.clip(0, [width, height, width, height])
-        share = area(boxes) / area(augmented.boxes).clip(1e-9)
-        ignored = targets.ignored | ~shows_enough(share, self.views.min_visible)
-        inside = share > 0
-        return augmented.image[..., order], Targets(boxes[inside], targets.classes[inside], ignored[inside])
+        transforms = T.AugmentationList(self.augmentations)(augmented)
 
-    def _as_tensors(self, rgb: np.ndarray, targets: Targets) -> Sample:
+        def moved(polygons: np.ndarray) -> np.ndarray:
+            points = polygons.reshape(-1, 2).copy()  # Detectron2's transforms write to them
+            return transforms.apply_coords(points).reshape(-1, 4, 2) if len(points) else polygons
+
+        height, width = augmented.image.shape[:2]
+        polygons = moved(targets.polygons) if oriented else corners(augmented.boxes)
+        limits = moved(corners(targets.boxes)) if oriented else None
+        pieces = clip(polygons, np.array([[0, 0, width, height]], float), limits)
+        ignored = targets.ignored[pieces.object] | ~shows_enough(pieces.share, self.views.min_visible)
+        shown = polygons[pieces.object] if oriented else corners(pieces.boxes)
+        return augmented.image[..., order], Targets(pieces.boxes, shown, targets.classes[pieces.object], ignored)
+
+    def _as_tensors(self, rgb: np.ndarray, targets: Targets, oriented: bool) -> Sample:
         instances = Instances(
             rgb.shape[:2],
             gt_boxes=Boxes(torch.tensor(targets.boxes, dtype=torch.float32)),
             gt_classes=torch.as_tensor(np.where(targets.ignored, IGNORED, targets.classes)),
         )
+        if self.with_polygons:
+            instances.gt_polygons = torch.tensor(targets.polygons, dtype=torch.float32)
+            instances.gt_oriented = torch.full((len(instances),), oriented)
         if not self.keep_ignored:
             instances = instances[instances.gt_classes != IGNORED]
         return {"image": image_tensor(rgb, self.format), "instances": instances}
-
-
-def _is_a(registry: Any, name: str, kind: type) -> bool:
-    registered = registry.get(name)
-    return isinstance(registered, type) and issubclass(registered, kind)
-
-
-def _understands_ignored_boxes(cfg: CfgNode) -> bool:
-    """RetinaNet does. Detectron2's RPN never looks at a box's class, and would learn them as objects."""
-    if not _is_a(META_ARCH_REGISTRY, cfg.MODEL.META_ARCHITECTURE, GeneralizedRCNN):
-        return cfg.MODEL.META_ARCHITECTURE == "RetinaNet"
-    return _is_a(PROPOSAL_GENERATOR_REGISTRY, cfg.MODEL.PROPOSAL_GENERATOR.NAME, SampledRPN)
-
-
-def _require_our_heads(cfg: CfgNode) -> None:
-    if not (
-        _is_a(META_ARCH_REGISTRY, cfg.MODEL.META_ARCHITECTURE, AerialRCNN)
-        and _is_a(PROPOSAL_GENERATOR_REGISTRY, cfg.MODEL.PROPOSAL_GENERATOR.NAME, SampledRPN)
-        and _is_a(ROI_HEADS_REGISTRY, cfg.MODEL.ROI_HEADS.NAME, AerialROIHeads)
-    ):
-        raise UserError(
-            "The datasets in DATASETS.TRAIN label different classes, and this model would learn each one's objects "
-            "as background in the others. Use AerialRCNN with AerialRPN or GuidedAnchoringRPN, and AerialROIHeads."
-        )
 
 
 @contextmanager

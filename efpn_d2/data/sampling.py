@@ -18,7 +18,7 @@ from efpn_d2.core.scene import CUT, Scene
 from efpn_d2.data.scales import finest_that_fits, settle_scales
 from efpn_d2.data.view import View
 from efpn_d2.tiling.adaptive_scale import training_tiles
-from efpn_d2.tiling.clipping import clip, shows_enough
+from efpn_d2.tiling.clipping import clip_labels, shows_enough
 from efpn_d2.tiling.grid import Tile, Tiling
 
 _VIEWS, _ORDER = 0, 1  # independent random streams
@@ -73,12 +73,12 @@ class TileSampler(ViewSampler):
         return len(self.occupied) + self.empty_per_epoch
 
     def _add_tiles(self, scene: Scene) -> None:
-        polygons = scene.labels.whole.polygons
+        labels = scene.labels.whole
         if self.adaptive_scale:
-            tiles = training_tiles(polygons, scene.width, scene.height, self.tiling, self.min_visible)
+            tiles = training_tiles(labels, scene.width, scene.height, self.tiling, self.min_visible)
         else:
             tiles = self.tiling.tiles(scene.width, scene.height)
-        pieces = clip(polygons, np.array([tile.window for tile in tiles]))
+        pieces = clip_labels(labels, np.array([tile.window for tile in tiles]))
         occupied = set(pieces.window[shows_enough(pieces.share, self.min_visible)].tolist())
         for index, tile in enumerate(tiles):
             (self.occupied if index in occupied else self.empty).append((scene, tile))

@@ -19,7 +19,10 @@ _SMALLEST_SIDE = 2  # pixels of the view
 
 
 class Targets(NamedTuple):
+    """A box bounds what the view shows of its object. A polygon is whole, even where it leaves the view."""
+
     boxes: np.ndarray  # (N, 4)
+    polygons: np.ndarray  # (N, 4, 2)
     classes: np.ndarray  # (N,)
     ignored: np.ndarray  # (N,)
 
@@ -39,16 +42,19 @@ class View:
         return Affine.from_window(self.window, self.size).then(self._turn).then(self.flips.of_points(self.size))
 
     def targets(self, min_visible: float) -> Targets:
-        """Boxes in the view's pixels. A piece with less than `min_visible` of its object is ignored."""
-        labels = self.scene.labels
+        """In the view's pixels. A piece with less than `min_visible` of its object is ignored."""
+        labels, from_scene = self.scene.labels, self.from_scene
+        window = np.array([[0, 0, *self.flips.of_size(self.size)]], float)
         if self.angle and not self.scene.oriented:
-            polygons = corners(_around_mapped_ellipses(labels.boxes, self.from_scene))
+            polygons = corners(_around_mapped_ellipses(labels.boxes, from_scene))
+            pieces = clip(polygons, window)
         else:
-            polygons = self.from_scene(labels.polygons)
-        pieces = clip(polygons, np.array([[0, 0, *self.flips.of_size(self.size)]], float))
+            polygons = from_scene(labels.polygons)
+            pieces = clip(polygons, window, limits=from_scene(corners(labels.boxes)))
         ignored = ~shows_enough(pieces.share, min_visible) | (labels.difficulty[pieces.object] >= CUT)
         ignored |= sides(pieces.boxes).min(axis=1) < _SMALLEST_SIDE
-        return Targets(pieces.boxes, labels.classes[pieces.object], ignored)
+        shown = polygons[pieces.object] if self.scene.oriented else corners(pieces.boxes)
+        return Targets(pieces.boxes, shown, labels.classes[pieces.object], ignored)
 
     def pixels(self, rendering: Rendering = AS_STORED) -> np.ndarray:
         """(height, width, 3) RGB."""

@@ -18,8 +18,9 @@ from efpn_d2.core.files import json_text
 from efpn_d2.core.outputs import numbered, save_text, saving, why_protected
 from efpn_d2.evaluation.confusion import confusion_matrix
 from efpn_d2.evaluation.recall import PROPOSAL_LIMITS, proposal_recall
-from efpn_d2.evaluation.scoring import Scores, score
-from efpn_d2.formats.dota import write_task2_zip
+from efpn_d2.evaluation.scores import Scores
+from efpn_d2.evaluation.scoring import score
+from efpn_d2.formats import dota_results
 from efpn_d2.images.bands import AS_STORED, Rendering
 from efpn_d2.modeling.inputs import as_detections
 from efpn_d2.reports.drawing import draw_scene, save_sheet
@@ -83,15 +84,10 @@ class SceneEvaluator(DatasetEvaluator):
             return {}
         found = {name: value for share, _ in shares for name, value in share.items()}
         recall = {name: value for _, share in shares for name, value in share.items()}
-        if self.output_dir:
-            with saving(self.output_dir / "Task2.zip", _sources(self.dataset)) as partial:
-                write_task2_zip(partial, self.dataset.classes, found)
+        zips = self._write_zips(self.output_dir, found) if self.output_dir else []
         if not self.dataset.labelled:
-            logger.info(
-                "%s has no labels to score. Its detections are in %s/Task2.zip",
-                self.dataset.name,
-                self.output_dir,
-            )
+            where = f" Its detections are in {' and '.join(map(str, zips))}" if zips else ""
+            logger.info("%s has no labels to score.%s", self.dataset.name, where)
             return {}
 
         dataset = replace(self.dataset, scenes=[scene for scene in self.dataset.scenes if scene.name in found])
@@ -104,7 +100,17 @@ class SceneEvaluator(DatasetEvaluator):
         logger.info("%s\n%s", self.dataset.name, scores.table())
         if self.output_dir:
             self._write_reports(self.output_dir, dataset, scores, found)
-        return {"bbox": scores.summary() | {f"AP-{name}": value for name, value in scores.ap.items()}}
+        # Upright labels cannot judge an angle, so they must not choose the best checkpoint by it.
+        return (scores if dataset.oriented else replace(scores, oriented=None)).as_results()
+
+    def _write_zips(self, folder: Path, found: dict[str, Detections]) -> list[Path]:
+        """For DOTA's server."""
+        tasks = dota_results.tasks_for(any(own.oriented for own in found.values()))
+        paths = [folder / f"Task{task}.zip" for task in tasks]
+        for task, path in zip(tasks, paths):
+            with saving(path, _sources(self.dataset)) as partial:
+                dota_results.write_zip(partial, task, self.dataset.classes, found)
+        return paths
 
     def _write_reports(self, folder: Path, dataset: Dataset, scores: Scores, found: dict[str, Detections]) -> None:
         sources = _sources(self.dataset)

@@ -19,7 +19,7 @@ from efpn_d2.core.settings import Settings, flatten
 from efpn_d2.engine.models import load_network
 from efpn_d2.formats.synthetic import synthetic_scene
 from efpn_d2.images.finding import full_path
-from efpn_d2.inference.onnx_model import INPUTS, OUTPUTS, OnnxTileModel, import_extra
+from efpn_d2.inference.onnx_model import INPUTS, OnnxTileModel, import_extra, output_names
 from efpn_d2.modeling.inputs import as_detections, image_tensor
 from efpn_d2.weights.run_folder import RunFolder
 from efpn_d2.weights.writing import describe_for_sharing, write_model
@@ -35,7 +35,10 @@ _EXPORTABLE = {
 
 
 class TileGraph(nn.Module):
-    """From one (height, width, 3) RGB tile of bytes to its boxes, scores and classes."""
+    """From one (height, width, 3) RGB tile of bytes to its boxes, scores and classes.
+
+    An oriented model gives polygons for boxes, and before suppression, for which ONNX has no operator.
+    """
 
     def __init__(self, cfg: CfgNode, network: Any) -> None:
         super().__init__()
@@ -43,7 +46,7 @@ class TileGraph(nn.Module):
         self.bgr = cfg.INPUT.FORMAT == "BGR"
         self.thresholds = _proposal_thresholds(network)
 
-    def forward(self, image: Tensor, min_score: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, image: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
         network, heads = self.network, self.network.roi_heads
         # At a negative `min_score` nothing is filtered, so any image exercises the whole graph.
         for name, value in self.thresholds.items():
@@ -60,6 +63,9 @@ class TileGraph(nn.Module):
         # Detectron2's own inference would fix the number of proposals in the graph.
         rois = proposals.proposal_boxes.tensor
         padded = Boxes(torch.cat([rois.new_ones(1, 4), rois]))  # ONNX's GroupNorm cannot take an empty batch
+        if heads.oriented_head is not None:
+            *found, roi = heads.oriented_candidates(features, [padded], min_score)
+            return tuple(values[roi > 0] for values in found)
         pooled = heads.box_pooler([features[name] for name in heads.box_in_features], [padded])
         predictor = heads.box_predictor
         logits, deltas = (output[1:] for output in predictor(heads.box_head(pooled)))
@@ -87,7 +93,8 @@ def export_onnx(model: str | Path | None, path: Path, changes: Settings) -> floa
     cfg, network = load_network(model, {**changes, "MODEL.DEVICE": "cpu"})
     _refuse_what_cannot_export(cfg)
     inputs = torch.as_tensor(_sample(_TRACED_SIZE)), torch.tensor(-1.0)
-    axes = {INPUTS[0]: {0: "height", 1: "width"}} | {name: {0: "detections"} for name in OUTPUTS}
+    outputs = output_names(cfg.EFPN.ORIENTED is True)
+    axes = {INPUTS[0]: {0: "height", 1: "width"}} | {name: {0: "detections"} for name in outputs}
     with saving(path, _sources(model)) as partial:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")  # the comparison below tells more than the tracer's doubts
@@ -97,7 +104,7 @@ def export_onnx(model: str | Path | None, path: Path, changes: Settings) -> floa
                 inputs,
                 partial,
                 input_names=INPUTS,
-                output_names=OUTPUTS,
+                output_names=outputs,
                 dynamic_axes=axes,
                 opset_version=_OPSET,
                 dynamo=False,
@@ -164,6 +171,8 @@ def _compare(cfg: CfgNode, network: Any, exported: OnnxTileModel) -> float:
 
 
 def _found_again(expected: Detections, found: Detections) -> list[bool]:
-    same = np.abs(expected.boxes[:, None] - found.boxes).max(axis=2) < 0.1
+    # From any corner: rounding decides which side of a square is the longer.
+    turns = (np.roll(found.polygons, corner, axis=1) for corner in range(4))
+    same = np.any([np.abs(expected.polygons[:, None] - turn).max(axis=(2, 3)) < 0.1 for turn in turns], axis=0)
     same &= (expected.classes[:, None] == found.classes) & (np.abs(expected.scores[:, None] - found.scores) < 1e-3)
     return list(same.any(axis=1))

@@ -76,7 +76,7 @@ class Evaluate(hooks.EvalHook):
 class KeepBest(HookBase):
     """Keeps the weights with the highest mAP on the first test set as model_best.pth, across resumes too.
 
-    It stands aside for a BestCheckpointer of the user's.
+    The oriented mAP counts where there is one. It stands aside for a BestCheckpointer of the user's.
     """
 
     def before_train(self) -> None:
@@ -85,7 +85,9 @@ class KeepBest(HookBase):
 
     def after_step(self) -> None:
         latest = self.trainer.storage.latest()
-        score = next((value for name, (value, _) in latest.items() if name.endswith("bbox/mAP")), -math.inf)
+        upright = next((name for name in latest if name.endswith("bbox/mAP")), "")
+        oriented = upright.removesuffix("bbox/mAP") + "oriented/mAP"
+        score, _ = latest.get(oriented) or latest.get(upright, (-math.inf, None))
         if score > self.best and not self.trainer.hooks_of_type(hooks.BestCheckpointer):
             self.best = score
             self.trainer.checkpointer.save(

@@ -9,11 +9,12 @@ from detectron2.config import CfgNode
 from efpn_d2.config.checks import check_config
 from efpn_d2.config.loading import set_values, settle_device, thawed
 from efpn_d2.core.dataset import Dataset, class_key
-from efpn_d2.core.settings import flatten
+from efpn_d2.core.settings import AUTO, flatten
 from efpn_d2.data.datasets import classes_in_data, evaluation_data, training_data, training_parts
 from efpn_d2.data.identity import count_shared_images
 from efpn_d2.data.scales import settle_scales
 from efpn_d2.engine.ranks import on_main_rank
+from efpn_d2.modeling.abilities import can_be_oriented
 from efpn_d2.weights.architecture import TRUNK_KEYS, match_trunk_and_weights
 
 logger = logging.getLogger(__name__)
@@ -22,10 +23,11 @@ logger = logging.getLogger(__name__)
 FILLED_IN_KEYS = ("EFPN.BANDS", "EFPN.VALUE_RANGE", "EFPN.CROPS.ZOOM", "EFPN.TEST.SCALES")
 
 
-def complete_config(cfg: CfgNode, run: CfgNode | None = None) -> CfgNode:
-    """A copy with the device, seed, trunk, classes, scales and anchors settled. Mistakes in the datasets surface here.
+def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: bool = False) -> CfgNode:
+    """A copy with the device, seed, trunk, classes, shape, scales and anchors settled. Faults in the data surface here.
 
     What `cfg` leaves to be worked out is taken from `run`, the config of the run in its folder, if there is one.
+    `users_samples` says that the user's own loader or mapper makes the training samples.
     """
     cfg = thawed(cfg)
     settle_device(cfg, insisted=False)
@@ -43,6 +45,7 @@ def complete_config(cfg: CfgNode, run: CfgNode | None = None) -> CfgNode:
     train, fitting_scales = training_data(cfg), not cfg.EFPN.TEST.SCALES
     _fit_to(cfg, train)
     _describe_data(cfg, train)
+    _settle_orientation(cfg, train, users_samples)
     if fitting_scales:
         logger.info("For objects of these sizes, scenes are read at scales %s.", cfg.EFPN.TEST.SCALES)
     if cfg.EFPN.CLUSTER_ANCHORS:
@@ -73,11 +76,29 @@ def _fit_to(cfg: CfgNode, train: Dataset) -> None:
     cfg.EFPN.TEST.SCALES, cfg.EFPN.CROPS.ZOOM = settle_scales(cfg, train)
 
 
+def _settle_orientation(cfg: CfgNode, train: Dataset, users_samples: bool) -> None:
+    if cfg.EFPN.ORIENTED != AUTO:
+        cfg.EFPN.ORIENTED = bool(cfg.EFPN.ORIENTED)
+        if cfg.EFPN.ORIENTED and not train.oriented:
+            logger.warning("EFPN.ORIENTED is True, but the training labels are upright, so no angle will be learnt.")
+        return
+    # Code that was written for boxes may move them and leave the polygons behind.
+    cfg.EFPN.ORIENTED = train.oriented and can_be_oriented(cfg) and not users_samples
+    if cfg.EFPN.ORIENTED:
+        logger.info("The labels are oriented, so the model is too. EFPN.ORIENTED False gives upright boxes.")
+    elif train.oriented and not can_be_oriented(cfg):
+        logger.info("The labels are oriented, but these heads give only upright boxes.")
+    elif train.oriented:
+        logger.info("The model is upright. If your loader or mapper keeps gt_polygons right, set EFPN.ORIENTED True.")
+
+
 def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
     given, stored = flatten(cfg), flatten(run)
     keys = [key for key in FILLED_IN_KEYS if not given[key]]
     if cfg.SEED < 0:
         keys.append("SEED")
+    if cfg.EFPN.ORIENTED == AUTO:
+        keys.append("EFPN.ORIENTED")
     if cfg.EFPN.CLUSTER_ANCHORS:
         keys += ["MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS", "EFPN.CLUSTER_ANCHORS"]
     if cfg.MODEL.WEIGHTS and cfg.MODEL.WEIGHTS == run.MODEL.WEIGHTS:

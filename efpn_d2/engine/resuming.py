@@ -1,7 +1,7 @@
 """What it takes for a resumed run to be the run that was stopped."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from detectron2.config import CfgNode
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.locked_keys import changes_to_run
 from efpn_d2.core.settings import flatten
-from efpn_d2.data.identity import change_in_scenes
+from efpn_d2.data.identity import DIGEST_VERSION, change_in_scenes
 from efpn_d2.engine.checkpointer import TRAINER_STATE
 from efpn_d2.images.finding import full_path
 from efpn_d2.weights.reading import Weights, read_weights
@@ -31,11 +31,8 @@ def refuse_another_experiment(checkpoint: Weights, cfg: CfgNode, scene_digests: 
     assert run is not None
     steps_taken = state["iteration"] + 1
     changes = changes_to_run(flatten(run), flatten(cfg), steps_taken)
-    if "scenes" in state:
-        if change := change_in_scenes(state["scenes"], scene_digests):
-            changes.insert(0, f"DATASETS.TRAIN is other data: {change}")
-    elif list(map(full_path, run.DATASETS.TRAIN)) != list(map(full_path, cfg.DATASETS.TRAIN)):  # from release 0.2
-        changes.insert(0, f"DATASETS.TRAIN was {list(run.DATASETS.TRAIN)} and is now {list(cfg.DATASETS.TRAIN)}")
+    if change := _change_in_data(state, scene_digests, run.DATASETS.TRAIN, cfg.DATASETS.TRAIN):
+        changes.insert(0, change)
     if changes:
         raise UserError(
             f"The run in {cfg.OUTPUT_DIR} cannot be resumed with other settings: {'; '.join(changes)}. Resume with its "
@@ -43,6 +40,17 @@ def refuse_another_experiment(checkpoint: Weights, cfg: CfgNode, scene_digests: 
         )
     if steps_taken > cfg.SOLVER.MAX_ITER:
         raise UserError(f"The run has already taken {steps_taken} steps, more than SOLVER.MAX_ITER.")
+
+
+def _change_in_data(state: dict[str, Any], digests: list[str], before: Sequence[str], now: Sequence[str]) -> str | None:
+    """Release 0.2 stored no digests, and 0.3 read some outlines as other shapes. Their runs go by the path."""
+    same_path = list(map(full_path, before)) == list(map(full_path, now))
+    if same_path and state.get("scenes_version") != DIGEST_VERSION:
+        return None
+    if "scenes" not in state:
+        return f"DATASETS.TRAIN was {list(before)} and is now {list(now)}"
+    change = change_in_scenes(state["scenes"], digests)
+    return change and f"DATASETS.TRAIN is other data: {change}"
 
 
 def restore_at_step(

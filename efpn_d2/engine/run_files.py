@@ -15,7 +15,7 @@ from efpn_d2.core.outputs import adopt, save_text, spare_path, why_protected
 from efpn_d2.core.settings import CONFIG_KEY
 from efpn_d2.reports.plots import plot_losses
 from efpn_d2.weights.reading import read_weights
-from efpn_d2.weights.run_folder import CONFIG_FILE, FINAL, LOSS_PLOT, METRICS_FILE, MODEL_FILE, OF_THE_RUN, RunFolder
+from efpn_d2.weights.run_folder import CONFIG_FILE, LOSS_PLOT, METRICS_FILE, MODEL_FILE, OF_THE_RUN, RunFolder
 from efpn_d2.weights.writing import write_model
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def begin(folder: RunFolder, cfg: CfgNode, first_step: int) -> None:
     """With the folder locked: check that it is as the trainer found it, and make its files true from `first_step`."""
     if first_step == 0:
         folder.refuse_if_used()
-    elif (latest := folder.latest_checkpoint()) and latest.name != FINAL and int(latest.stem[6:]) >= first_step:
+    elif folder.has_trained_past(first_step):
         raise UserError(f"Another run has trained further in {folder.path} since this one read its checkpoint.")
     folder.claim_for_training()
     remove_partial_files(folder.path)

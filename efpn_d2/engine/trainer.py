@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from inspect import getattr_static
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from efpn_d2.config.checks import ignored_keys
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.files import make_folder
+from efpn_d2.core.settings import flatten
 from efpn_d2.data.datasets import AlreadyRead, evaluation_dataset, reading_once, training_data, training_parts
-from efpn_d2.data.identity import scene_digests
+from efpn_d2.data.identity import DIGEST_VERSION, scene_digests
 from efpn_d2.data.loader import TrainLoader
 from efpn_d2.data.registry import in_catalog
 from efpn_d2.data.samples import Mapper
@@ -68,7 +70,7 @@ class Trainer(DefaultTrainer):
         self._checkpoint = on_main_rank(lambda: read_latest_checkpoint(self.folder))
         self._datasets: AlreadyRead = {}
         with reading_once(self._datasets):
-            cfg = complete_config(cfg, self._checkpoint.config if self._checkpoint else None)
+            cfg = complete_config(cfg, self._checkpoint.config if self._checkpoint else None, self._makes_own_samples())
             cfg = self.auto_scale_workers(cfg, comm.get_world_size())
             self._scene_digests = scene_digests(training_data(cfg))
             torch.manual_seed(cfg.SEED)
@@ -84,6 +86,12 @@ class Trainer(DefaultTrainer):
             self.register_hooks(self.build_hooks())
         if ignored := ignored_keys(cfg, our_loader=isinstance(self.data_loader, TrainLoader)):
             logger.warning("These settings have no effect here: %s.", ", ".join(ignored))
+
+    @classmethod
+    def _makes_own_samples(cls) -> bool:
+        """Whether a subclass overrides how training samples are made."""
+        names = ("build_train_loader", "build_mapper")
+        return any(getattr_static(cls, name) is not getattr_static(Trainer, name) for name in names)
 
     def _build_parts(self, cfg: CfgNode) -> None:
         """Detectron2's constructor, and then our step and checkpointer in place of its own."""
@@ -193,6 +201,7 @@ class Trainer(DefaultTrainer):
             "step": self._trainer.state_dict(),
             "average": self.average.state_dict(),
             "scenes": self._scene_digests,
+            "scenes_version": DIGEST_VERSION,
             "best": [(hook.best_metric, hook.best_iter) for hook in self.hooks_of_type(hooks.BestCheckpointer)],
         }
 
@@ -258,7 +267,7 @@ class Trainer(DefaultTrainer):
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
         dataset = evaluation_dataset(complete_for_testing(cfg), dataset_name)
-        rendering = Rendering(tuple(cfg.EFPN.BANDS), tuple(cfg.EFPN.VALUE_RANGE))
+        rendering = Rendering.from_config(flatten(cfg))
         return SceneEvaluator(dataset, report_folder(cfg, dataset), cfg.EFPN.TEST.PROTOCOL, rendering)
 
     @classmethod

@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from efpn_d2.core.geometry import area, best_in_groups, intersection, iou, separate_groups, touching_pairs
+from efpn_d2.core.geometry import best_in_groups, separate_groups, sides, touching_pairs
+from efpn_d2.core.polygons import centroids
+from efpn_d2.core.shapes import Shapes
 
 IOU_THRESHOLD = 0.5
-_INCLUSIVE = np.array([0, 0, 1, 1])  # VOC counts both end pixels
+_CENTROID_REACH = 0.15  # of a box's sides. The worst case, the wide end of a triangle, needs 0.14.
+_PAIRS_AT_ONCE = 1 << 16
 
 
 class Curve(NamedTuple):
@@ -36,44 +39,59 @@ class Curve(NamedTuple):
         return float((np.diff(self.recall, prepend=0) * self.envelope()).sum())
 
 
-def nearest_objects(boxes: np.ndarray, groups: np.ndarray, truth: np.ndarray, truth_groups: np.ndarray) -> np.ndarray:
-    """For each box, the true box of its group that it overlaps most, or -1 if that is by half or less."""
-    nearest = np.full(len(boxes), -1)
-    if len(boxes) == 0 or len(truth) == 0:
-        return nearest
-    boxes, truth = boxes + _INCLUSIVE, truth + _INCLUSIVE
-    box, other = _near_centres(boxes, groups, truth, truth_groups)
-    overlap = iou(boxes.take(box, axis=0), truth.take(other, axis=0))
+def nearest_objects(
+    found: Shapes, groups: np.ndarray, truth: Shapes, truth_groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each shape, the true one of its group that it overlaps most, and their IoU; -1 and 0 if half or less."""
+    nearest, best_overlap = np.full(len(found), -1), np.zeros(len(found))
+    if len(found) == 0 or len(truth) == 0:
+        return nearest, best_overlap
+    shape, other = _candidate_pairs(found, groups, truth, truth_groups)
+    chunks = (slice(start, start + _PAIRS_AT_ONCE) for start in range(0, len(shape) + 1, _PAIRS_AT_ONCE))
+    overlap = np.concatenate([found[shape[rows]].iou(truth[other[rows]]) for rows in chunks])
     close = np.flatnonzero(overlap > IOU_THRESHOLD)
     close = close[np.argsort(other[close], kind="stable")]  # of equal overlaps, the first object wins
-    best = close[best_in_groups(box[close], overlap[close])]
-    nearest[box[best]] = other[best]
-    return nearest
+    best = close[best_in_groups(shape[close], overlap[close])]
+    nearest[shape[best]], best_overlap[shape[best]] = other[best], overlap[best]
+    return nearest, best_overlap
 
 
-def inside_crowds(boxes: np.ndarray, groups: np.ndarray, crowds: np.ndarray, crowd_groups: np.ndarray) -> np.ndarray:
-    """Whether over half of each box lies in one crowd of its group. As in COCO, a crowd excuses any number."""
-    inside = np.zeros(len(boxes), bool)
+def inside_crowds(found: Shapes, groups: np.ndarray, crowds: np.ndarray, crowd_groups: np.ndarray) -> np.ndarray:
+    """Whether over half of each shape lies in one crowd's box of its group. As in COCO, a crowd excuses any number."""
+    inside = np.zeros(len(found), bool)
     if len(crowds) and len(candidates := np.flatnonzero(np.isin(groups, crowd_groups))):
-        boxes, spacing = boxes[candidates], 2 * np.ptp(np.vstack([boxes[candidates], crowds])) + 1
+        boxes = found.boxes[candidates]
+        spacing = 2 * np.ptp(np.vstack([boxes, crowds])) + 1
         apart = separate_groups(boxes, groups[candidates], spacing), separate_groups(crowds, crowd_groups, spacing)
         box, crowd = touching_pairs(*apart)
-        covered = area(intersection(boxes[box], crowds[crowd])) > IOU_THRESHOLD * area(boxes[box])
-        inside[candidates[box[covered]]] = True
+        shapes = found[candidates[box]]
+        inside[candidates[box[shapes.area_within(crowds[crowd]) > IOU_THRESHOLD * shapes.areas]]] = True
     return inside
 
 
-def _near_centres(
-    boxes: np.ndarray, groups: np.ndarray, truth: np.ndarray, truth_groups: np.ndarray
+def _candidate_pairs(
+    found: Shapes, groups: np.ndarray, truth: Shapes, truth_groups: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs that include each box with every true box of its group whose centre it holds, as over half IoU it must.
+    """A box that covers over half of another holds its centre. For any convex polygon, it nearly does."""
+    row_height = 4 * float(np.median(truth.boxes[:, 3] - truth.boxes[:, 1]))
+    if truth.turned is None:
+        centres = (truth.boxes[:, :2] + truth.boxes[:, 2:]) / 2
+        return _near_centres(found.boxes, groups, centres, truth_groups, row_height)
+    reach = _CENTROID_REACH * sides(found.boxes)
+    grown = found.boxes + np.hstack([-reach, reach])
+    return _near_centres(grown, groups, centroids(truth.turned), truth_groups, row_height / 4)
+
+
+def _near_centres(
+    boxes: np.ndarray, groups: np.ndarray, centres: np.ndarray, truth_groups: np.ndarray, row_height: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs that include each box with every centre of its group that it holds.
 
     The centres are sorted along the rows of a grid, so a box's candidates are one run for each row that it
     crosses. Building a million shapely boxes would take longer than all the rest of the scoring.
     """
-    centres = (truth[:, :2] + truth[:, 2:]) / 2
     origin, extent = centres.min(axis=0), np.ptp(centres, axis=0)
-    cell = np.maximum([1, 4 * np.median(truth[:, 3] - truth[:, 1])], extent / [1 << 20, 1 << 10] + 1e-9)
+    cell = np.maximum([1, row_height], extent / [1 << 20, 1 << 10] + 1e-9)
     columns, rows = (extent / cell).astype(int) + 1
 
     def place(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from pycocotools.coco import COCO
@@ -11,13 +11,11 @@ from pycocotools.cocoeval import COCOeval
 
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.geometry import area, sides
-
-if TYPE_CHECKING:
-    from efpn_d2.evaluation.scoring import Truth
+from efpn_d2.evaluation.truth import Truth
 
 
 def coco_scores(
-    classes: Sequence[str], truth: "Truth", scene: np.ndarray, found: Detections
+    classes: Sequence[str], truth: Truth, scene: np.ndarray, found: Detections
 ) -> tuple[dict[str, float], dict[str, float | None]]:
     """AP for each class over IoU 0.5 to 0.95, and COCO's other summary figures."""
     scenes = np.union1d(truth.scene, scene).tolist()

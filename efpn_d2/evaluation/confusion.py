@@ -7,7 +7,7 @@ import numpy as np
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.detections import Detections
 from efpn_d2.evaluation.average_precision import first_claims
-from efpn_d2.evaluation.scoring import gather_detections, gather_truth
+from efpn_d2.evaluation.truth import gather_detections, gather_truth
 
 
 def confusion_matrix(dataset: Dataset, found: Mapping[str, Detections], protocol: str, min_score: float) -> np.ndarray:
@@ -16,7 +16,7 @@ def confusion_matrix(dataset: Dataset, found: Mapping[str, Detections], protocol
     scene, detections = gather_detections(dataset, found)
     confident = np.argsort(-detections.scores, kind="stable")[: (detections.scores >= min_score).sum()]
     scene, detections = scene[confident], detections[confident]
-    nearest, in_crowd = truth.match(detections.boxes, scene, truth.scene)
+    nearest, _, in_crowd = truth.match(detections, scene, truth.scene)
     hits = first_claims(nearest)
     judged = ((nearest < 0) | truth.counted[nearest]) & (hits | ~in_crowd)
 

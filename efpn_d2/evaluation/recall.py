@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from efpn_d2.core.geometry import iou, touching_pairs
+from efpn_d2.core.geometry import touching_pairs
+from efpn_d2.core.shapes import Shapes
 
 PROPOSAL_LIMITS = (100, 300, 1000)
 _THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -21,7 +22,7 @@ def proposal_recall(truth: np.ndarray, tile_proposals: Sequence[np.ndarray]) -> 
     proposals = np.concatenate(tile_proposals)
     rank = np.concatenate([np.arange(len(boxes)) for boxes in tile_proposals])
     objects, candidates = touching_pairs(truth, proposals)
-    overlap = iou(truth[objects], proposals[candidates])
+    overlap = Shapes(truth[objects]).iou(Shapes(proposals[candidates]))
     order = np.argsort(-overlap)[: (overlap >= _THRESHOLDS[0]).sum()]
     for column, limit in enumerate(PROPOSAL_LIMITS):
         used = set()

@@ -10,16 +10,15 @@ import numpy as np
 from efpn_d2.core.affine import Affine, Size
 from efpn_d2.core.dataset import Dataset, class_key
 from efpn_d2.core.errors import UserError, suggestion
-from efpn_d2.core.geometry import is_upright, outline_polygons
 from efpn_d2.core.scene import Labels, Scene
 from efpn_d2.formats.entries import Entry
 from efpn_d2.formats.folders import last_part, pairing_key, split_of
+from efpn_d2.formats.outlines import as_polygons
 from efpn_d2.formats.repair import repair
 from efpn_d2.images.finding import full_path
 from efpn_d2.images.opening import image_header
 
 NOT_SHAPES = "points, lines and other marks with no area left out"
-_ORIENTED_SHARE = 0.1  # of a dataset's labels: with more than this tilted, the others are upright on purpose
 
 
 class _Added(NamedTuple):
@@ -147,12 +146,12 @@ class DatasetBuilder:
         self.add(name, image, entries, stated_size, coco_id=coco_id)
 
     def build(self) -> Dataset:
-        published = Labels(self._polygons(), np.array(self._classes, int), np.array(self._difficulty, int))
+        polygons, boxes, oriented = as_polygons(self._coordinates)
+        published = Labels(polygons, np.array(self._classes, int), np.array(self._difficulty, int), boxes)
         counts = [added.objects for added in self._added]
         scene_of = np.repeat(np.arange(len(counts)), counts)
         sizes = np.array([added.size for added in self._added], float).reshape(-1, 2)
         repaired, kept = repair(published, sizes[scene_of], self.notes)
-        oriented = self._is_oriented(published)
 
         scene_numbers = np.arange(len(counts) + 1)
         starts, kept_starts = (np.searchsorted(owner, scene_numbers).tolist() for owner in (scene_of, scene_of[kept]))
@@ -181,26 +180,6 @@ class DatasetBuilder:
         if len(set(names)) == len(names):
             return names
         return [added.name + (added.image.suffix if added.image else f"_{i}") for i, added in enumerate(self._added)]
-
-    def _polygons(self) -> np.ndarray:
-        """(N, 4, 2), from boxes, corners and outlines."""
-        counts = np.array([len(values) for values in self._coordinates], int)
-        polygons = np.zeros((len(counts), 8))
-        for count, columns in ((4, [0, 1, 2, 1, 2, 3, 0, 3]), (8, slice(None))):
-            rows = np.flatnonzero(counts == count)
-            polygons[rows] = np.array([self._coordinates[row] for row in rows]).reshape(-1, count)[:, columns]
-        outlines = np.flatnonzero((counts != 4) & (counts != 8))
-        if len(outlines):
-            fitted = outline_polygons([np.reshape(self._coordinates[row], (-1, 2)) for row in outlines])
-            polygons[outlines] = fitted.reshape(-1, 8)
-        return polygons.reshape(-1, 4, 2)
-
-    def _is_oriented(self, labels: Labels) -> bool:
-        """Outlines do not make it so: the polygon of a round one is only its upright box."""
-        counts = np.array([len(values) for values in self._coordinates], int)
-        tilted = ((counts == 8) & ~is_upright(labels.polygons)).sum()
-        outlines = ((counts != 8) & (counts != 4)).sum()
-        return bool(tilted > max(_ORIENTED_SHARE * len(labels), outlines))
 
     def _class_index(self, entry: Entry) -> int:
         if entry.name not in self._spellings:

@@ -14,7 +14,7 @@ from efpn_d2.core.dataset import Dataset, class_key, class_union
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.files import json_text, mentions, read_json
-from efpn_d2.core.geometry import sides
+from efpn_d2.core.geometry import bounds, sides
 from efpn_d2.core.scene import CROWD, PLAIN
 from efpn_d2.formats.builder import DatasetBuilder
 from efpn_d2.formats.entries import Entry, class_name, expecting, numbers, stated_size, turned_box
@@ -89,10 +89,10 @@ def _coordinates(item: Json, where: str) -> Sequence[float]:
     attributes = item.get("attributes")
     if isinstance(attributes, dict) and attributes.get("rotation"):  # CVAT's: the bbox is from before the turn
         return turned_box(box, math.radians(numbers([attributes["rotation"]], where)[0]))
-    return _outline(item.get("segmentation"), box) or box
+    return outline_in_box(item.get("segmentation"), box) or box
 
 
-def _outline(segmentation: Any, box: Sequence[float]) -> list[float] | None:
+def outline_in_box(segmentation: Any, box: Sequence[float]) -> list[float] | None:
     """The object's outline, fitted to its box exactly; None if it has none, or one that the box contradicts."""
     try:
         outline = np.concatenate(segmentation, dtype=float).reshape(-1, 2)
@@ -118,10 +118,12 @@ def results_text(classes: Sequence[str], found: Mapping[str, Detections], datase
     for name, part in sorted(found.items()):
         image_id = image_ids.get(name, int(name) if name.isdecimal() else name)
         boxes = np.hstack([part.boxes[:, :2], sides(part.boxes)]).round(2)
-        for label, box, score in zip(part.classes.tolist(), boxes.tolist(), part.scores.tolist()):
+        outlines = part.polygons.reshape(-1, 8).round(2).tolist() if part.oriented else [None] * len(part)
+        for label, box, outline, score in zip(part.classes.tolist(), boxes.tolist(), outlines, part.scores.tolist()):
             if label in ids:
+                shape = {"bbox": box, "segmentation": [outline]} if outline else {"bbox": box}
                 names = {"file_name": name, "category_name": classes[label]}
-                results.append({"image_id": image_id, "category_id": ids[label], "bbox": box, "score": score} | names)
+                results.append({"image_id": image_id, "category_id": ids[label], **shape, "score": score, **names})
     return json_text(results)
 
 
@@ -154,7 +156,17 @@ def read_results(path: Path, index: SceneIndex, first_category_id: int | None) -
         scenes[file_name, image_id] = next(scene for scene in found if scene >= 0)
     labels = _category_labels(list(dict.fromkeys(categories)), index, first_category_id, path)
     scene_of, label_of = [scenes[key] for key in images], [labels[category] for category in categories]
-    return ResultRows(np.array(scene_of, int), np.array(label_of, int), values)
+    return ResultRows(np.array(scene_of, int), np.array(label_of, int), _with_rectangles(values, items))
+
+
+def _with_rectangles(values: np.ndarray, items: list[Json]) -> np.ndarray:
+    """Corners in place of the boxes, if every item's segmentation is one quadrilateral that fills its box."""
+    try:
+        polygons = np.array([item["segmentation"] for item in items], float).reshape(len(items), 4, 2)
+    except (KeyError, TypeError, ValueError):
+        return values
+    agree = len(items) and np.abs(bounds(polygons) - values[:, 1:]).max() <= _OUTLINE_SLACK
+    return np.hstack([values[:, :1], polygons.reshape(-1, 8)]) if agree else values
 
 
 def _category_labels(categories: Sequence[Any], index: SceneIndex, first_id: int | None, path: Path) -> dict[Any, int]:

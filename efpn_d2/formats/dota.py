@@ -1,28 +1,19 @@
-"""DOTA: labels, and Task 2 results.
-
-Labels are `x1 y1 ... x4 y4 class [difficult]` lines, in a file for each image in `labelTxt/`, beside `images/`.
-Results are `scene score x0 y0 x1 y1` lines, in a file for each class.
-"""
+"""DOTA's labels: `x1 y1 ... x4 y4 class [difficult]` lines, in a file an image in `labelTxt/`, beside `images/`."""
 
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import unquote
-from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 
 from efpn_d2.core.dataset import Dataset, class_key
-from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.files import read_lines, read_text, safe_name
+from efpn_d2.core.files import read_lines
 from efpn_d2.core.scene import CUT, DIFFICULT, PLAIN, Labels
 from efpn_d2.formats.builder import DatasetBuilder
 from efpn_d2.formats.entries import Entry, numbers
 from efpn_d2.formats.folders import Tree, child, splits_among
-from efpn_d2.formats.result_rows import ResultRows, SceneIndex, plausible
 
 _V1_0 = (
     "plane",
@@ -45,7 +36,6 @@ CLASSES = {"v1.0": _V1_0, "v1.5": (*_V1_0, "container-crane")}
 _HEADER = re.compile(r"(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.]+")
 _UPRIGHT_FOLDER = re.compile(r"(hbb|task2).*/", re.IGNORECASE)
-_TASK2_FILE = re.compile(r"task2_(.+)\.txt", re.IGNORECASE)
 
 
 def matches(tree: Tree) -> bool:
@@ -53,7 +43,7 @@ def matches(tree: Tree) -> bool:
 
 
 def splits(tree: Tree) -> list[str]:
-    return splits_among(_images(tree) or tree.files(".txt", _label_folder(tree.root, None)))
+    return splits_among(tree.scene_images() or tree.files(".txt", _label_folder(tree.root, None)))
 
 
 def read(tree: Tree, split: str | None, version: str | None = None) -> Dataset:
@@ -67,17 +57,13 @@ def read(tree: Tree, split: str | None, version: str | None = None) -> Dataset:
     # The published archives unpack into a further folder, beside one that has the same objects as upright boxes.
     oriented = {name: path for name, path in labels.items() if not _UPRIGHT_FOLDER.search(name)}
     builder.account_for(*labels.values())
-    for name, image, label_file in builder.pair(_images(tree), oriented or labels, split):
+    for name, image, label_file in builder.pair(tree.scene_images(), oriented or labels, split):
         builder.add(name, image, parse(label_file))
     dataset = builder.build()
     if version is None:
         newer = "1.5" in (folder or tree.root).name or "container-crane" in map(class_key, dataset.classes)
         version = "v1.5" if newer else "v1.0"
     return replace(dataset, protocol=f"dota-{version}")
-
-
-def _images(tree: Tree) -> dict[str, Path]:
-    return tree.images(child(tree.root, "images"))
 
 
 def _label_folder(root: Path, version: str | None) -> Path | None:
@@ -105,60 +91,11 @@ def parse(path: Path) -> list[Entry]:
 
 
 def label_text(labels: Labels, classes: Sequence[str]) -> str:
-    names, line = [_one_word(name.replace(",", " ").replace(";", " ")) for name in classes], "{:.1f} " * 8 + "{} {}\n"
+    names, line = [one_word(name.replace(",", " ").replace(";", " ")) for name in classes], "{:.1f} " * 8 + "{} {}\n"
     difficulty = np.minimum(labels.difficulty, CUT)  # the format has no crowds, and other tools ignore cut pieces
     rows = zip(labels.polygons.reshape(-1, 8).tolist(), labels.classes.tolist(), difficulty.tolist())
     return "".join(line.format(*corners, names[label], level) for corners, label, level in rows)
 
 
-def _one_word(class_name: str) -> str:
+def one_word(class_name: str) -> str:
     return "-".join(class_name.split())
-
-
-def task2_class(path: Path) -> str:
-    """The class whose detections a file of this name holds; empty if it is not a Task 2 file."""
-    found = _TASK2_FILE.fullmatch(path.name)
-    return unquote(found[1]) if found else ""
-
-
-def task2_files(classes: Sequence[str], found: Mapping[str, Detections]) -> dict[str, str]:
-    """The text of each file, by name. A class with no detections has an empty one, as the server requires."""
-    lines: list[list[str]] = [[] for _ in classes]
-    for scene in sorted(found):
-        detections = found[scene]
-        rows = zip(detections.classes.tolist(), detections.scores.tolist(), detections.boxes.tolist())
-        for label, score, (x0, y0, x1, y1) in rows:
-            lines[label].append(f"{scene} {score:.8f} {x0:.2f} {y0:.2f} {x1:.2f} {y1:.2f}\n")
-    return {f"Task2_{safe_name(_one_word(name))}.txt": "".join(own) for name, own in zip(classes, lines)}
-
-
-def write_task2_zip(path: Path, classes: Sequence[str], found: Mapping[str, Detections]) -> None:
-    with ZipFile(path, "w", ZIP_DEFLATED) as archive:
-        for name, text in task2_files(classes, found).items():
-            archive.writestr(name, text)
-
-
-def read_task2(path: Path, index: SceneIndex) -> ResultRows:
-    lines = list(filter(None, map(str.strip, read_text(path).split("\n"))))
-    if not lines:
-        return ResultRows(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 5)))
-    with suppress(ValueError, IndexError):
-        # A scene's name may hold spaces, so the five numbers are counted from the right.
-        names = [line.rsplit(None, 5)[-6] for line in lines]
-        values = np.loadtxt(lines, usecols=range(-5, 0), comments=None, ndmin=2)
-        scene_of = {name: index.scene(name) for name in set(names)}
-        if min(scene_of.values()) >= 0 and plausible(values).all():
-            label = index.label(task2_class(path))
-            return ResultRows(np.fromiter(map(scene_of.get, names), int), np.full(len(lines), label), values)
-    raise _first_mistake(path, index)
-
-
-def _first_mistake(path: Path, index: SceneIndex) -> UserError:
-    for number, line in read_lines(path):
-        where = f"{path}, line {number}"
-        name, *fields = line.rsplit(None, 5)
-        if len(fields) != 5 or not plausible(np.array([numbers(fields, where)]))[0]:
-            return UserError(f"{where}: expected `scene score xmin ymin xmax ymax` between spaces, found {line!r}.")
-        if index.scene(name) < 0:
-            return index.no_scene(name, where)
-    return UserError(f"{path} is not a Task 2 file.")

@@ -59,6 +59,10 @@ class Tree:
     def images(self, folder: Path | None = None) -> dict[str, Path]:
         return self._listing(IMAGE_SUFFIXES, folder or self.root)
 
+    def scene_images(self) -> dict[str, Path]:
+        """Those in `images/`, or all of them where there is no such folder."""
+        return self.images(child(self.root, "images"))
+
     def files(self, suffix: str, folder: Path | None = None) -> dict[str, Path]:
         """Those at any depth below `folder`, or the root, by their path from it, less the extension."""
         return self._listing((suffix,), folder or self.root)

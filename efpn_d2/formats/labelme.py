@@ -12,7 +12,7 @@ from efpn_d2.core.files import mentions, read_json
 from efpn_d2.core.scene import DIFFICULT, PLAIN
 from efpn_d2.formats.builder import NOT_SHAPES, DatasetBuilder
 from efpn_d2.formats.entries import Entry, class_name, ellipse, expecting, points, stated_size
-from efpn_d2.formats.folders import Tree, child, splits_among
+from efpn_d2.formats.folders import Tree, splits_among
 
 # The numbers of points that each kind of shape may have.
 _POINTS = {"rectangle": (2, 4), "oriented_rectangle": (4,), "rotation": (4,), "circle": (2,), "mask": (2,)}
@@ -25,22 +25,18 @@ def matches(tree: Tree) -> bool:
 
 
 def splits(tree: Tree) -> list[str]:
-    return splits_among(_images(tree) or tree.files(".json"))
+    return splits_among(tree.scene_images() or tree.files(".json"))
 
 
 def read(tree: Tree, split: str | None) -> Dataset:
     builder = DatasetBuilder("LabelMe")
-    for name, image, path in builder.pair(_images(tree), tree.files(".json"), split):
+    for name, image, path in builder.pair(tree.scene_images(), tree.files(".json"), split):
         content = read_json(path)
         with expecting("a LabelMe file of shapes", path):
             size = stated_size(content.get("imageWidth"), content.get("imageHeight"), str(path))
             entries = _entries(content["shapes"], path, builder)
         builder.add(name, image, entries, size)
     return builder.build()
-
-
-def _images(tree: Tree) -> dict[str, Path]:
-    return tree.images(child(tree.root, "images"))
 
 
 def _entries(shapes: list[dict[str, Any]], path: Path, builder: DatasetBuilder) -> list[Entry]:

@@ -14,12 +14,19 @@ from efpn_d2.images.finding import is_image
 class ResultRows(NamedTuple):
     scene: np.ndarray  # (N,)
     label: np.ndarray  # (N,), -1 for a class that the dataset lacks
-    values: np.ndarray  # (N, 5): score, x0, y0, x1, y1
+    values: np.ndarray  # (N, 5): score, x0, y0, x1, y1; or (N, 9): score and four corners
+
+    @property
+    def oriented(self) -> bool:
+        return bool(self.values.shape[1] == 9)
 
 
 def plausible(values: np.ndarray) -> np.ndarray:
+    in_range = (np.abs(values) <= MAX_COORDINATE).all(axis=1)
+    if values.shape[1] == 9:
+        return in_range
     _, x0, y0, x1, y1 = values.T
-    return (np.abs(values) <= MAX_COORDINATE).all(axis=1) & (x1 >= x0) & (y1 >= y0)
+    return in_range & (x1 >= x0) & (y1 >= y0)
 
 
 class SceneIndex:

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
@@ -25,31 +26,43 @@ _HALF_PLANE = [
     (-1, 0),
 ]
 _SQUARE = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)], float)
-_CELL = 100  # at most one object in each, so that none overlap
+_CELL = 100  # at most one object or row in each, so that none overlap
+_ROW, _PARKED_LENGTHS, _PARKED_WIDTH, _PARKED_GAP = 5, (34, 46), 12, 7
 
 
-def synthetic_scene(width: int, height: int, random: np.random.Generator) -> tuple[Image.Image, Labels]:
+class _Place(NamedTuple):
+    centre: np.ndarray  # (2,)
+    half_sides: np.ndarray  # (2, 2): along the object, and across it
+
+
+def synthetic_scene(
+    width: int, height: int, random: np.random.Generator, crowded: float = 0.0
+) -> tuple[Image.Image, Labels]:
+    """`crowded` is the share of vehicles that are a whole row of them, parked side by side at an angle."""
     image = _ground(width, height, random)
     pen = ImageDraw.Draw(image)
     polygons, classes = [], []
     for top in range(0, height - _CELL + 1, _CELL):
         for left in range(0, width - _CELL + 1, _CELL):
             if random.random() < 0.6:
-                classes.append(int(random.integers(len(CLASSES))))
-                polygons.append(_draw_object(pen, classes[-1], np.array([left, top]) + _CELL / 2, random))
+                label, centre = int(random.integers(len(CLASSES))), np.array([left, top]) + _CELL / 2
+                in_a_row = crowded and CLASSES[label] == "vehicle" and random.random() < crowded
+                places = _parked_row(centre, random) if in_a_row else [_lone_place(label, centre, random)]
+                polygons += [_draw_object(pen, label, place, random) for place in places]
+                classes += [label] * len(places)
     grain = random.normal(0, 4, (height, width, 1))
     pixels = (np.asarray(image.filter(ImageFilter.GaussianBlur(0.6))) + grain).clip(0, 255).astype(np.uint8)
     labels = Labels(np.reshape(polygons, (-1, 4, 2)), np.array(classes, int), np.zeros(len(classes), int))
     return Image.fromarray(pixels), labels
 
 
-def write_synthetic_dataset(folder: Path, counts: dict[str, int], size: tuple[int, int]) -> None:
+def write_synthetic_dataset(folder: Path, counts: dict[str, int], size: tuple[int, int], crowded: float = 0.0) -> None:
     """Splits of scenes in DOTA's layout."""
     random = np.random.default_rng(0)
     for split, count in counts.items():
         make_folder(folder / split / "images")
         for index in range(count):
-            image, labels = synthetic_scene(*size, random)
+            image, labels = synthetic_scene(*size, random, crowded)
             image.save(folder / split / "images" / f"synthetic_{split}_{index}.jpg", quality=92)
             write_text(folder / split / "labelTxt" / f"synthetic_{split}_{index}.txt", label_text(labels, CLASSES))
 
@@ -69,17 +82,29 @@ def _ground(width: int, height: int, random: np.random.Generator) -> Image.Image
     return image
 
 
-def _draw_object(
-    pen: ImageDraw.ImageDraw, label: int, cell_centre: np.ndarray, random: np.random.Generator
-) -> np.ndarray:
-    name, length = CLASSES[label], random.uniform(*_LENGTHS[label])
-    angle = 0.0 if name == "storage-tank" else random.uniform(0, 2 * math.pi)
-    axes = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
-    axes *= np.array([[length], [length * _ASPECTS[label]]]) / 2
-    centre = cell_centre + random.uniform(-1, 1, 2) * (_CELL / 2 - np.abs(axes).sum(axis=0)).clip(0)
+def _lone_place(label: int, cell_centre: np.ndarray, random: np.random.Generator) -> _Place:
+    length = random.uniform(*_LENGTHS[label])
+    angle = 0.0 if CLASSES[label] == "storage-tank" else random.uniform(0, 2 * math.pi)
+    axes = _half_sides(length, length * _ASPECTS[label], angle)
+    return _Place(cell_centre + random.uniform(-1, 1, 2) * (_CELL / 2 - np.abs(axes).sum(axis=0)).clip(0), axes)
+
+
+def _parked_row(cell_centre: np.ndarray, random: np.random.Generator) -> list[_Place]:
+    axes = _half_sides(random.uniform(*_PARKED_LENGTHS), _PARKED_WIDTH, random.uniform(0, 2 * math.pi))
+    step = axes[1] * 2 * (1 + _PARKED_GAP / _PARKED_WIDTH)
+    return [_Place(cell_centre + (index - (_ROW - 1) / 2) * step, axes) for index in range(_ROW)]
+
+
+def _half_sides(length: float, width: float, angle: float) -> np.ndarray:
+    directions = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
+    return directions * (np.array([[length], [width]]) / 2)
+
+
+def _draw_object(pen: ImageDraw.ImageDraw, label: int, where: _Place, random: np.random.Generator) -> np.ndarray:
+    name = CLASSES[label]
 
     def place(points: object) -> list[float]:
-        return list((np.asarray(points) @ axes + centre).ravel())
+        return list((np.asarray(points) @ where.half_sides + where.centre).ravel())
 
     pale = (int(random.integers(195, 250)),) * 3
     if name == "plane":

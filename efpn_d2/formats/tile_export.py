@@ -15,11 +15,13 @@ from efpn_d2.core.console import track
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.files import atomic_path, make_folder, safe_name, write_text
+from efpn_d2.core.geometry import is_upright
+from efpn_d2.core.polygons import least_rectangles
 from efpn_d2.core.scene import CUT, Labels, Scene
 from efpn_d2.formats.dota import label_text
 from efpn_d2.images.opening import open_image
 from efpn_d2.tiling.adaptive_scale import training_tiles
-from efpn_d2.tiling.clipping import clip, shows_enough
+from efpn_d2.tiling.clipping import clip_labels, shows_enough
 from efpn_d2.tiling.grid import Tile, Tiling
 
 _SAVE_OPTIONS: dict[str, dict[str, int]] = {"png": {"compress_level": 1}, "jpg": {"quality": 95}}
@@ -62,9 +64,8 @@ class TileWriter:
 
     def _write_scene(self, scene: Scene, dataset: Dataset, encoders: ThreadPoolExecutor, cores: int) -> int:
         assert scene.image is not None
-        polygons = scene.labels.polygons
         if self.adaptive_scale:
-            tiles = training_tiles(polygons, scene.width, scene.height, self.tiling, self.min_visible)
+            tiles = training_tiles(scene.labels, scene.width, scene.height, self.tiling, self.min_visible)
         else:
             tiles = self.tiling.tiles(scene.width, scene.height)
         names = [tile_name(scene.name, tile) for tile in tiles]
@@ -93,22 +94,21 @@ def tile_name(scene_name: str, tile: Tile) -> str:
 
 
 def tile_labels(labels: Labels, tiles: Sequence[Tile], min_visible: float) -> list[Labels]:
-    """Each tile's objects in its own pixels. Pieces under `min_visible` are marked CUT."""
+    """Each tile's objects in its own pixels. Pieces under `min_visible` are marked CUT.
+
+    A tilted object that counts keeps its whole shape, even where that leaves the tile.
+    """
     windows = np.array([tile.window for tile in tiles], float)
-    pieces = clip(labels.polygons, windows)
+    pieces = clip_labels(labels, windows)
     found, own = labels[pieces.object], windows[pieces.window]
-    polygons = found.polygons
-    cut = np.flatnonzero(pieces.share < 1)
+    polygons, counts = found.polygons, shows_enough(pieces.share, min_visible)
+    cut = np.flatnonzero((pieces.share < 1) & (is_upright(polygons) | ~counts))
     shapes = shapely.convex_hull(shapely.intersection(shapely.polygons(polygons[cut]), shapely.box(*own[cut].T)))
-    # The format has room for four corners, so a piece with more gets the tightest rectangle.
-    shapes = np.where(shapely.get_num_coordinates(shapes) <= 5, shapes, shapely.oriented_envelope(shapes))
-    for index, shape in zip(cut, shapes):
-        polygons[index] = np.resize(shapely.get_coordinates(shape), (4, 2))
-    difficulty = np.where(shows_enough(pieces.share, min_visible), found.difficulty, CUT)
+    polygons[cut] = least_rectangles(shapes)
+    difficulty = np.where(counts, found.difficulty, CUT)
     order = np.lexsort((pieces.object, pieces.window))
     parts = np.split(order, np.searchsorted(pieces.window[order], range(1, len(tiles))))
-    moved = [Affine.from_window(tile.window, tile.size)(polygons[part]) for tile, part in zip(tiles, parts)]
     return [
-        Labels(own_polygons.clip(0, tile.size), found.classes[part], difficulty[part])
-        for tile, part, own_polygons in zip(tiles, parts, moved)
+        Labels(Affine.from_window(tile.window, tile.size)(polygons[part]), found.classes[part], difficulty[part])
+        for tile, part in zip(tiles, parts)
     ]

@@ -1,28 +1,23 @@
 """A folder of images and nothing else, such as DOTA's test set."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.formats.builder import DatasetBuilder
-from efpn_d2.formats.folders import Tree, child, split_of, splits_among
+from efpn_d2.formats.folders import Tree, split_of, splits_among
 
 
 def matches(tree: Tree) -> bool:
-    return bool(_images(tree))
+    return bool(tree.scene_images())
 
 
 def splits(tree: Tree) -> list[str]:
-    return splits_among(_images(tree))
+    return splits_among(tree.scene_images())
 
 
 def read(tree: Tree, split: str | None) -> Dataset:
     builder = DatasetBuilder("images")
-    for name, image in _images(tree).items():
+    for name, image in tree.scene_images().items():
         if split in (None, split_of(name.partition("/")[0])):
             builder.add(name, image, [])
     return replace(builder.build(), labelled=False)
-
-
-def _images(tree: Tree) -> dict[str, Path]:
-    return tree.images(child(tree.root, "images"))

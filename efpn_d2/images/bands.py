@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from efpn_d2.core.errors import UserError
+from efpn_d2.core.settings import Settings
 
 
 class Rendering(NamedTuple):
@@ -16,6 +17,10 @@ class Rendering(NamedTuple):
 
     bands: tuple[int, ...] = ()
     value_range: tuple[float, ...] = ()
+
+    @staticmethod
+    def from_config(keys: Settings) -> "Rendering":
+        return Rendering(tuple(keys["EFPN.BANDS"]), tuple(keys["EFPN.VALUE_RANGE"]))
 
 
 AS_STORED = Rendering()

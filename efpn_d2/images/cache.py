@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from efpn_d2.core.errors import UserError
+from efpn_d2.core.errors import UserError, WriteError
 from efpn_d2.core.files import atomic_path, make_folder
 from efpn_d2.images.bands import AS_STORED, Rendering
 from efpn_d2.images.opening import open_image
@@ -34,9 +34,7 @@ def open_for_random_access(path: Path, rendering: Rendering = AS_STORED) -> Imag
         if not copy.exists():
             try:
                 _build_once(image, copy, scene)
-            except (UserError, OSError) as error:
-                if str(copy.parent) not in str(error):
-                    raise  # the fault is the image's
+            except (WriteError, OSError) as error:
                 raise UserError(
                     f"Cannot keep a tiled copy of {path}. {error} Point EFPN_CACHE at a folder with room for it."
                 ) from None

@@ -7,7 +7,8 @@ import numpy as np
 from efpn_d2.core.affine import Affine
 from efpn_d2.core.errors import UserError
 
-_LONGITUDE_LATITUDE, _GEOCENTRIC = "EPSG:4326", "EPSG:4978"
+_LONGITUDE_LATITUDE = "EPSG:4326"
+_EQUATOR_RADIUS, _ECCENTRICITY_SQUARED = 6_378_137.0, 6.69437999014e-3  # WGS 84
 _DEGREE_DIGITS = 8  # about a millimetre
 
 
@@ -25,6 +26,11 @@ class Georeference(NamedTuple):
         except UserError:
             return False
         return True
+
+    @property
+    def has_metres(self) -> bool:
+        """Whether it gives distances on the ground, as a local system does too."""
+        return self.on_earth or not self.crs.is_geographic
 
 
 def to_degrees(points: np.ndarray, georeference: Georeference) -> np.ndarray:
@@ -45,18 +51,31 @@ def to_degrees(points: np.ndarray, georeference: Georeference) -> np.ndarray:
 
 def metres_per_pixel(georeference: Georeference, width: int, height: int) -> tuple[float, float]:
     """Across and down, on the ground at the scene's centre, whatever its coordinate system's units or distortion."""
-    from rasterio.warp import transform
-
-    steps = np.array([[0, 0], [1, 0], [0, 1]]) + np.array([width, height]) / 2
-    if georeference.on_earth:
-        longitude, latitude = to_degrees(steps, georeference).T
-        places = np.array(transform(_LONGITUDE_LATITUDE, _GEOCENTRIC, longitude, latitude, [0, 0, 0])).T
-    elif georeference.crs.is_geographic:
+    if not georeference.has_metres:
         raise UserError("The image's coordinates lie off the Earth, so its resolution is unknown.")
-    else:
-        places = georeference.transform(steps) * georeference.crs.units_factor[1]
-    across, down = np.linalg.norm(places[1:] - places[0], axis=1).tolist()
+    centre = np.full((2, 2), [width / 2, height / 2])
+    across, down = np.linalg.norm(steps_on_ground(centre, centre + np.eye(2), georeference), axis=1).tolist()
     return across, down
+
+
+def steps_on_ground(starts: np.ndarray, ends: np.ndarray, georeference: Georeference) -> np.ndarray:
+    """The metres east and north, (..., 2), between nearby pixel positions. In a local system, north is its y."""
+    if not georeference.on_earth:
+        return (georeference.transform(ends) - georeference.transform(starts)) * georeference.crs.units_factor[1]
+    start, end = (_from_earths_centre(to_degrees(points, georeference)) for points in (starts, ends))
+    middle = (start + end) / 2
+    east = np.cross([0, 0, 1], middle)
+    north = np.cross(middle * [1, 1, 1 / (1 - _ECCENTRICITY_SQUARED)], east)  # the first is straight up
+    along = [((end - start) * axis).sum(axis=-1) / np.linalg.norm(axis, axis=-1).clip(1e-9) for axis in (east, north)]
+    return np.stack(along, axis=-1)
+
+
+def _from_earths_centre(degrees: np.ndarray) -> np.ndarray:
+    """(..., 2) longitudes and latitudes as (..., 3) metres."""
+    longitude, latitude = np.moveaxis(np.radians(degrees), -1, 0)
+    radius = _EQUATOR_RADIUS / np.sqrt(1 - _ECCENTRICITY_SQUARED * np.sin(latitude) ** 2)
+    from_axis, height = radius * np.cos(latitude), radius * (1 - _ECCENTRICITY_SQUARED) * np.sin(latitude)
+    return np.stack([from_axis * np.cos(longitude), from_axis * np.sin(longitude), height], axis=-1)
 
 
 def footprints(polygons: np.ndarray, georeference: Georeference) -> list[dict[str, Any]]:

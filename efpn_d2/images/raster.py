@@ -17,7 +17,7 @@ from efpn_d2.core.affine import Affine, Size, Window
 from efpn_d2.core.errors import UserError
 from efpn_d2.images.bands import AS_STORED, Rendering, choose_bands
 from efpn_d2.images.geography import Georeference
-from efpn_d2.images.source import MAX_PIXELS, MAX_PIXELS_IN_MEMORY, ArrayImage, ImageSource, resize
+from efpn_d2.images.source import MAX_PIXELS, MAX_PIXELS_IN_MEMORY, ArrayImage, ImageSource, resize, valid_and_finite
 from efpn_d2.images.stretch import Stretch, sample_scene
 
 # These can only be decoded from the top, so a window costs as much as all the rows above it.
@@ -123,9 +123,7 @@ class RasterImage(ImageSource):
                 valid = self.file.read_masks(self.bands, out_shape=(3, height, width), window=where).any(axis=0)
         if pixels.dtype.kind == "c":
             pixels = np.abs(pixels)  # radar amplitude
-        if pixels.dtype.kind == "f":
-            finite = np.isfinite(pixels).all(axis=2)
-            valid = finite if valid is None else finite & valid
+        valid = valid_and_finite(valid, pixels)
         return pixels if self.palette is None else self.palette[pixels[..., 0]], valid
 
     def _fit_stretch(self) -> Stretch:

@@ -17,6 +17,14 @@ MAX_PIXELS_IN_MEMORY = 2_000_000_000
 MAX_PIXELS = 1_000_000_000_000
 
 
+def valid_and_finite(valid: np.ndarray | None, pixels: np.ndarray) -> np.ndarray | None:
+    """The mask `valid`, less the pixels that are NaN or infinite. None stands for every pixel."""
+    if pixels.dtype.kind != "f":
+        return valid
+    finite = np.isfinite(pixels).all(axis=2)
+    return finite if valid is None else finite & valid
+
+
 def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
     if size == (pixels.shape[1], pixels.shape[0]):
         return pixels
@@ -73,10 +81,7 @@ class ArrayImage(ImageSource):
             raise UserError(f"An image must be (height, width, bands), and {pixels.shape} seems to have bands first.")
         chosen = [band - 1 for band in choose_bands(count, rendering.bands)]
         pixels = pixels[..., :3] if chosen == [0, 1, 2] else pixels[..., chosen]
-        if pixels.dtype.kind == "f":
-            finite = np.isfinite(pixels).all(axis=2)
-            valid = finite if valid is None else finite & valid
-        self.pixels, self.valid, self.value_range = pixels, valid, rendering.value_range
+        self.pixels, self.valid, self.value_range = pixels, valid_and_finite(valid, pixels), rendering.value_range
 
     @cached_property
     def stretch(self) -> Stretch | None:

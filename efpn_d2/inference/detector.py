@@ -59,4 +59,5 @@ class ImageDetector:
             source.width,
             source.height,
             source.georeference,
+            oriented=found.oriented,
         )

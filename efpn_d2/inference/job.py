@@ -58,7 +58,7 @@ class PredictionJob:
         """Raises UserError at the end if any image failed. The results of the others are written."""
         images, folder = self.files.images, self.files.folder
         make_folder(folder)
-        self.files.check_job_results(self.detector.classes)
+        self.files.check_job_results(self.detector.settings)
         self.ranks.all_gather(len(self.files.file_names))  # every rank chooses the names before any writes
         outcome = _Outcome()
         try:
@@ -91,7 +91,9 @@ class PredictionJob:
                 else:
                     outcome.counts.update(found[found.scores >= self._shown_score].counts())
                     if self.files.format in WHOLE_JOB_FORMATS:
-                        outcome.found[path] = Detections(found.polygons, found.scores, found.classes)
+                        outcome.found[path] = Detections(
+                            found.polygons, found.scores, found.classes, oriented=found.oriented
+                        )
                 if (started := time.monotonic()) >= next_rewrite:
                     self._save_job_results(outcome)
                     next_rewrite = started + _WORK_PER_REWRITE * (time.monotonic() - started)
@@ -113,7 +115,7 @@ class PredictionJob:
 
     def _save_job_results(self, outcome: _Outcome) -> None:
         if outcome.found and self.ranks.own == 0:
-            self.files.save_job_results(self.detector.classes, outcome.found)
+            self.files.save_job_results(self.detector.settings, outcome.found)
 
 
 def _tell_how_it_is_read(image: ImageSource, path: Path) -> None:

@@ -13,11 +13,17 @@ from efpn_d2.core.errors import UserError
 from efpn_d2.core.locked_keys import refuse_changes_to_model
 from efpn_d2.core.settings import Settings, same, stored_settings, typed
 from efpn_d2.inference.scenes import TileResult
+from efpn_d2.tiling.suppression import suppress
 
-INPUTS, OUTPUTS = ("image", "min_score"), ("boxes", "scores", "classes")
+INPUTS = ("image", "min_score")
 MIN_SCORE_KEY = "MODEL.ROI_HEADS.SCORE_THRESH_TEST"
+_ORIENTED_NMS_KEY = "MODEL.AERIAL_HEADS.ORIENTED_NMS_THRESH_TEST"
 _FIXED_IN_THE_GRAPH = ("MODEL.", "TEST.DETECTIONS_PER_IMAGE", "EFPN.PRECISION")
-_NEWER_KEYS: dict[str, Any] = {"EFPN.VALUE_RANGE": []}  # which exports of release 0.2 lack
+_NEWER_KEYS: dict[str, Any] = {"EFPN.VALUE_RANGE": [], "EFPN.ORIENTED": False}  # which older exports lack
+
+
+def output_names(oriented: bool) -> tuple[str, ...]:
+    return "polygons" if oriented else "boxes", "scores", "classes"
 
 
 def import_extra(name: str) -> ModuleType:
@@ -45,7 +51,8 @@ class OnnxTileModel:
         overrides = typed(overrides, stored, "Command line")
         refuse_changes_to_model(stored, overrides, str(path))
         for key, value in overrides.items():
-            if key.startswith(_FIXED_IN_THE_GRAPH) and key != MIN_SCORE_KEY and not same(value, stored[key]):
+            fixed = key.startswith(_FIXED_IN_THE_GRAPH) and key not in (MIN_SCORE_KEY, _ORIENTED_NMS_KEY)
+            if fixed and not same(value, stored[key]):
                 raise UserError(f"{key} is fixed at {stored[key]} in {path}.")
         self.config = stored | overrides
 
@@ -54,8 +61,12 @@ class OnnxTileModel:
 
     def detect(self, tile: np.ndarray, min_score: float) -> Detections:
         values = np.ascontiguousarray(tile), np.array(min_score, np.float32)
-        boxes, scores, classes = self.session.run(OUTPUTS, dict(zip(INPUTS, values)))
-        return Detections.from_boxes(boxes.astype(float), scores.astype(float), classes)
+        oriented = self.config["EFPN.ORIENTED"] is True
+        shapes, scores, classes = self.session.run(output_names(oriented), dict(zip(INPUTS, values)))
+        if not oriented:
+            return Detections.from_boxes(shapes.astype(float), scores.astype(float), classes)
+        found = Detections(shapes.astype(float), scores.astype(float), classes, oriented=True)
+        return found[suppress(found, self.config[_ORIENTED_NMS_KEY], self.config["TEST.DETECTIONS_PER_IMAGE"])]
 
 
 def _open_session(path: Path, device: str | None) -> Any:

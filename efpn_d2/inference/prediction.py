@@ -8,6 +8,7 @@ from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
 from efpn_d2.formats.geojson import feature_collection
 from efpn_d2.images.geography import Georeference
+from efpn_d2.images.measuring import Measurements, measure
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Prediction(Detections):
     width: int = 0
     height: int = 0
     georeference: Georeference | None = None
+
+    def measurements(self) -> Measurements:
+        """Each rectangle's length, width and bearing: in metres and from north, if the image is georeferenced."""
+        return measure(self.polygons, self.georeference)
 
     def to_geojson(self) -> dict[str, Any]:
         """A FeatureCollection in longitude and latitude."""

@@ -13,13 +13,14 @@ from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.files import fingerprint, json_text, safe_name
 from efpn_d2.core.outputs import refuse_if_protected, save_text, why_protected
-from efpn_d2.formats import coco, dota
+from efpn_d2.formats import coco, dota_results
 from efpn_d2.formats.csv import csv_text
 from efpn_d2.images.finding import PREVIEW_SUFFIX, full_path
 from efpn_d2.images.geography import Georeference
 from efpn_d2.images.opening import open_image
 from efpn_d2.inference.naming import unique_names
 from efpn_d2.inference.prediction import Prediction
+from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.reports.drawing import save_picture
 
 logger = logging.getLogger(__name__)
@@ -69,32 +70,37 @@ class ResultFiles:
     def save_preview(self, path: Path, picture: Image.Image) -> None:
         save_picture(picture, self._path(self.file_names[path], PREVIEW_SUFFIX), _identity(path))
 
-    def check_job_results(self, classes: Sequence[str]) -> None:
+    def check_job_results(self, model: ModelSettings) -> None:
         """Refuse, before any work, what `save_job_results` would have to."""
-        names = self._job_texts(classes, {})
+        names = self._job_texts(model, {})
         for name in names:
             refuse_if_protected(self.folder / name, self._all_identities)
         if self.format == "dota":
             for path in self.folder.iterdir():
-                if dota.task2_class(path) and path.name not in names:
+                if dota_results.task_file(path) and path.name not in names:
                     raise UserError(
                         f"{path} is from another job, and would be scored with this one. Move or delete it."
                     )
         if self.format == "coco" and self.dataset:
-            ids = coco.category_ids(classes, self.dataset)
-            if left_out := [name for label, name in enumerate(classes) if label not in ids]:
+            ids = coco.category_ids(model.classes, self.dataset)
+            if left_out := [name for label, name in enumerate(model.classes) if label not in ids]:
                 logger.warning("Left out, as %s has no id for them: %s.", self.dataset.name, ", ".join(left_out))
 
-    def save_job_results(self, classes: Sequence[str], found: Mapping[Path, Detections]) -> None:
+    def save_job_results(self, model: ModelSettings, found: Mapping[Path, Detections]) -> None:
         sources = [source for path in found for source in self._identities[path]]
         by_name = {self.scene_names[path]: detections for path, detections in found.items()}
-        for name, text in self._job_texts(classes, by_name).items():
+        for name, text in self._job_texts(model, by_name).items():
             save_text(self.folder / name, text, sources, to_come=self._all_identities)
 
-    def _job_texts(self, classes: Sequence[str], found: Mapping[str, Detections]) -> dict[str, str]:
+    def _job_texts(self, model: ModelSettings, found: Mapping[str, Detections]) -> dict[str, str]:
         if self.format == "dota":
-            return dota.task2_files(classes, found)
-        return {coco.RESULTS_FILE: coco.results_text(classes, found, self.dataset)} if self.format == "coco" else {}
+            by_task = (
+                dota_results.task_texts(task, model.classes, found) for task in dota_results.tasks_for(model.oriented)
+            )
+            return {name: text for texts in by_task for name, text in texts.items()}
+        if self.format == "coco":
+            return {coco.RESULTS_FILE: coco.results_text(model.classes, found, self.dataset)}
+        return {}
 
     @cached_property
     def _identities(self) -> dict[Path, list[str]]:

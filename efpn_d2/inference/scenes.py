@@ -14,6 +14,7 @@ from efpn_d2.core.affine import Flips
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.geometry import area, bounds, corners
+from efpn_d2.core.polygons import long_side_first
 from efpn_d2.images.source import ImageSource
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.tiling.grid import Tile
@@ -107,7 +108,10 @@ class SceneDetector:
                 "MODEL.RPN.POST_NMS_TOPK_TEST and TEST.DETECTIONS_PER_IMAGE.",
                 overfull,
             )
-        return SceneResult(merge(sightings.tiles, sightings.found, image.width, image.height), sightings.proposals)
+        found = merge(sightings.tiles, sightings.found, image.width, image.height)
+        if found.oriented or self.settings.oriented:  # the second, in case no tile held any data
+            found = replace(found, polygons=long_side_first(found.polygons), oriented=True)
+        return SceneResult(found, sightings.proposals)
 
     def _plan(self, image: ImageSource, resampling: tuple[float, float]) -> list[Tile]:
         tiling, scales = self.settings.tiling, dict.fromkeys(self.settings.scales)

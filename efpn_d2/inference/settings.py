@@ -25,6 +25,7 @@ class ModelSettings:
     flip: bool = False
     rendering: Rendering = Rendering()
     capacity: float = math.inf
+    oriented: bool = False
 
     @classmethod
     def from_config(cls, keys: Settings) -> "ModelSettings":
@@ -42,8 +43,9 @@ class ModelSettings:
             ),
             tuple(keys["EFPN.TEST.SCALES"]),
             keys["EFPN.TEST.FLIP"],
-            Rendering(tuple(keys["EFPN.BANDS"]), tuple(keys["EFPN.VALUE_RANGE"])),
+            Rendering.from_config(keys),
             _capacity(keys),
+            keys["EFPN.ORIENTED"] is True,
         )
 
 

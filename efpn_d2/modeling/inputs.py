@@ -15,14 +15,19 @@ def image_tensor(rgb: np.ndarray, channel_order: str) -> torch.Tensor:
 
 def as_detections(instances: Instances) -> Detections:
     instances = instances.to("cpu")
-    boxes, scores = instances.pred_boxes.tensor.double().numpy(), instances.scores.double().numpy()
-    return Detections.from_boxes(boxes, scores, instances.pred_classes.numpy())
+    scores, classes = instances.scores.double().numpy(), instances.pred_classes.numpy()
+    if instances.has("pred_polygons"):
+        return Detections(instances.pred_polygons.double().numpy(), scores, classes, oriented=True)
+    return Detections.from_boxes(instances.pred_boxes.tensor.double().numpy(), scores, classes)
 
 
 def as_instances(detections: Detections, width: int, height: int) -> Instances:
-    return Instances(
+    instances = Instances(
         (height, width),
         pred_boxes=Boxes(torch.as_tensor(detections.boxes)),
         scores=torch.as_tensor(detections.scores),
         pred_classes=torch.as_tensor(detections.classes),
     )
+    if detections.oriented:
+        instances.pred_polygons = torch.as_tensor(detections.polygons)
+    return instances

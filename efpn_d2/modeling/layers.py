@@ -1,8 +1,22 @@
-"""The convolution that the pyramid is built from."""
+"""The layers that the pyramid and heads are built from."""
 
+import torch
 from detectron2.layers import Conv2d, get_norm
 from fvcore.nn.weight_init import c2_xavier_fill
-from torch import nn
+from torch import Tensor, nn
+
+
+class FullPrecisionLinear(nn.Linear):
+    """An output layer that stays in fp32 under autocast: in bf16, scores tie and large boxes jitter."""
+
+    def __init__(self, in_features: int, out_features: int, std: float) -> None:
+        super().__init__(in_features, out_features)
+        nn.init.normal_(self.weight, std=std)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return super().forward(features.flatten(1).float())
 
 
 def group_norm(channels: int) -> nn.GroupNorm:

@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from detectron2.modeling.matcher import Matcher
 from detectron2.structures import Instances
 from torch import Tensor
 
 IGNORED = -1
 # A candidate with this share of its area in an ignored region is not background.
-_IGNORED_COVER = 0.3
+IGNORED_COVER = 0.3
 _PAIRS_AT_ONCE = 1 << 20
+_NEVER = -1e4  # a logit; -inf would give NaN gradients
 
 
 class Matches(NamedTuple):
@@ -29,6 +31,21 @@ def split_ignored(targets: Instances) -> tuple[Instances, Tensor]:
     """The objects, and the boxes of the ignored regions."""
     ignored = targets.gt_classes == IGNORED
     return targets[~ignored], targets.gt_boxes.tensor[ignored]
+
+
+def image_of_each(per_image: list[Instances], device: torch.device) -> Tensor:
+    """The index of its image, for each row of all these Instances."""
+    return torch.cat([torch.full((len(own),), image, device=device) for image, own in enumerate(per_image)])
+
+
+def without_classes(logits: Tensor, labelled: Tensor | None, image: Tensor) -> Tensor:
+    """Take the classes that a RoI's dataset does not label out of its softmax, so that they get no gradient.
+
+    `logits` are (RoIs, classes + 1) with the background last, and `labelled` is (images, classes).
+    """
+    if labelled is None:
+        return logits
+    return logits.masked_fill(~F.pad(labelled, (0, 1), value=True)[image], _NEVER)
 
 
 @torch.no_grad()
@@ -56,7 +73,7 @@ def match(candidates: Tensor, boxes: Tensor, ignored: Tensor, matcher: Matcher) 
     thresholds = areas.new_tensor(matcher.thresholds[1:-1])
     labels = box_index.new_tensor(matcher.labels)[torch.bucketize(best_iou, thresholds, right=True)]
     for _, near, shared in _intersections(columns, ignored):
-        covered = near[shared.amax(dim=0) >= _IGNORED_COVER * areas[near]]
+        covered = near[shared.amax(dim=0) >= IGNORED_COVER * areas[near]]
         labels[covered[labels[covered] == 0]] = -1
     for claiming, claimed in claims:
         # Where two boxes claim one candidate, "amax" picks the same winner on every run.

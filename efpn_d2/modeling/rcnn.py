@@ -36,6 +36,9 @@ class AerialRCNN(GeneralizedRCNN):
         for item, detections, proposals in zip(batched_inputs, all_detections, all_proposals):
             height, width = detections.image_size
             size = item.get("height", height), item.get("width", width)
+            if detections.has("pred_polygons"):
+                zoom = detections.scores.new_tensor([size[1] / width, size[0] / height])
+                detections.pred_polygons = detections.pred_polygons * zoom
             found = {"instances": detections, "proposals": proposals}
             outputs.append({name: detector_postprocess(value, *size) for name, value in found.items()})
         return outputs
@@ -51,7 +54,7 @@ class AerialRCNN(GeneralizedRCNN):
         unlabelled = self._find_unlabelled_objects(images, features, labelled)
         with_ignored = [_add_ignored(image_targets, boxes) for image_targets, boxes in zip(targets, unlabelled)]
         proposals, losses = self.proposal_generator(images, features, with_ignored)
-        return losses | self.roi_heads.losses_with_unlabelled_classes(features, proposals, targets, labelled)
+        return losses | self.roi_heads.losses(features, proposals, targets, labelled)
 
     @torch.no_grad()
     def _find_unlabelled_objects(

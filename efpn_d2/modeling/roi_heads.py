@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import (
@@ -12,19 +11,22 @@ from detectron2.modeling import (
     FastRCNNOutputLayers,
     StandardROIHeads,
 )
+from detectron2.modeling.poolers import convert_boxes_to_pooler_format
 from detectron2.modeling.proposal_generator.proposal_utils import add_ground_truth_to_proposals
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
 from efpn_d2.core.errors import UserError
 from efpn_d2.modeling.fast.pooler import AlignedPooler
+from efpn_d2.modeling.inputs import as_detections
 from efpn_d2.modeling.layers import group_norm
-from efpn_d2.modeling.matching import match, split_ignored
+from efpn_d2.modeling.matching import image_of_each, match, split_ignored, without_classes
+from efpn_d2.modeling.oriented.head import Candidates, OrientedHead
+from efpn_d2.tiling.suppression import suppress
 
 _UNLABELLED_OBJECT_SCORE = 0.5
-_NEVER = -1e4  # a logit; -inf would give NaN gradients
 
 
 @ROI_BOX_HEAD_REGISTRY.register()
@@ -62,7 +64,38 @@ class FullPrecisionOutputs(FastRCNNOutputLayers):
 
 @ROI_HEADS_REGISTRY.register()
 class AerialROIHeads(StandardROIHeads):
-    """StandardROIHeads with RoI levels for small objects. A true box of class -1 is a region to ignore."""
+    """StandardROIHeads with RoI levels for small objects. A true box of class -1 is a region to ignore.
+
+    Args:
+        oriented_head: turns the RoIs into rectangles at any angle. Detections then have `pred_polygons`, (N, 4, 2),
+            and targets may have `gt_polygons` with `gt_oriented`, which is False where a label only bounds its object.
+    """
+
+    @configurable
+    def __init__(self, *, oriented_head: OrientedHead | None = None, **standard_arguments: Any) -> None:
+        super().__init__(**standard_arguments)
+        self.oriented_head = oriented_head
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        parts = super().from_config(cfg, input_shape)
+        if cfg.EFPN.ORIENTED is True:
+            parts["oriented_head"] = OrientedHead(cfg, input_shape)
+        return parts
+
+    def forward(
+        self,
+        images: ImageList,
+        features: dict[str, Tensor],
+        proposals: list[Instances],
+        targets: list[Instances] | None = None,
+    ) -> tuple[list[Instances], dict[str, Tensor]]:
+        if self.oriented_head is None:
+            return super().forward(images, features, proposals, targets)
+        if self.training:
+            assert targets is not None
+            return proposals, self.losses(features, proposals, targets)
+        return self._detect_oriented(features, proposals), {}
 
     @classmethod
     def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
@@ -105,16 +138,49 @@ class AerialROIHeads(StandardROIHeads):
         storage.put_scalar("roi_head/num_bg_samples", background / len(sampled))
         return sampled
 
-    def losses_with_unlabelled_classes(
-        self, features: dict[str, Tensor], proposals: list[Instances], targets: list[Instances], labelled: Tensor
+    def losses(
+        self,
+        features: dict[str, Tensor],
+        proposals: list[Instances],
+        targets: list[Instances],
+        labelled: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """`labelled` is (images, classes): whether the image's dataset labels the class."""
         sampled = self.label_and_sample_proposals(proposals, targets)
-        logits, deltas = self._predict(features, sampled)
-        for_each_roi = torch.cat([own.expand(len(rois), -1) for own, rois in zip(labelled, sampled)])
-        # The others leave the softmax, and so get no gradient. The last logit is the background's.
-        in_play = F.pad(for_each_roi, (0, 1), value=True)
-        return self.box_predictor.losses((logits.masked_fill(~in_play, _NEVER), deltas), sampled)
+        levels = self._levels(features)
+        roi_features = self.box_head(self.box_pooler(levels, [rois.proposal_boxes for rois in sampled]))
+        logits, deltas = self.box_predictor(roi_features)
+        logits = without_classes(logits, labelled, image_of_each(sampled, logits.device))
+        losses = self.box_predictor.losses((logits, deltas), sampled)
+        if self.oriented_head is not None:
+            losses |= self.oriented_head.losses(levels, sampled, roi_features, targets, labelled)
+        return losses
+
+    def oriented_candidates(
+        self, features: dict[str, Tensor], boxes: list[Boxes], min_score: Tensor | float
+    ) -> Candidates:
+        """An oriented model's detections before suppression, from each image's upright RoIs."""
+        assert self.oriented_head is not None
+        levels = self._levels(features)
+        roi_features = self.box_head(self.box_pooler(levels, boxes))
+        logits, _ = self.box_predictor(roi_features)
+        rois = convert_boxes_to_pooler_format(boxes)
+        return self.oriented_head(levels, rois, roi_features, logits.softmax(dim=1), min_score)
+
+    def _detect_oriented(self, features: dict[str, Tensor], proposals: list[Instances]) -> list[Instances]:
+        assert self.oriented_head is not None
+        boxes, predictor = [rois.proposal_boxes for rois in proposals], self.box_predictor
+        candidates = self.oriented_candidates(features, boxes, predictor.test_score_thresh)
+        image = image_of_each(proposals, candidates.roi.device)[candidates.roi]
+        results = []
+        for index, rois in enumerate(proposals):
+            found = candidates.as_instances(rois.image_size)[image == index]
+            keep = suppress(as_detections(found), self.oriented_head.nms_thresh, predictor.test_topk_per_image)
+            results.append(found[torch.from_numpy(keep).to(image.device)])
+        return results
+
+    def _levels(self, features: dict[str, Tensor]) -> list[Tensor]:
+        return [features[name] for name in self.box_in_features]
 
     def find_unlabelled_objects(
         self, features: dict[str, Tensor], proposals: list[Instances], labelled: Tensor
@@ -127,6 +193,5 @@ class AerialROIHeads(StandardROIHeads):
         ]
 
     def _predict(self, features: dict[str, Tensor], proposals: list[Instances]) -> tuple[Tensor, Tensor]:
-        levels = [features[name] for name in self.box_in_features]
-        pooled = self.box_pooler(levels, [rois.proposal_boxes for rois in proposals])
+        pooled = self.box_pooler(self._levels(features), [rois.proposal_boxes for rois in proposals])
         return self.box_predictor(self.box_head(pooled))

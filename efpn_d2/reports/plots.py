@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from efpn_d2.core.outputs import Sources
-from efpn_d2.evaluation.scoring import Scores
+from efpn_d2.evaluation.scores import Scores
 from efpn_d2.reports.drawing import class_color, escape_dollars, figure
 
 
 def plot_precision_recall(scores: Scores, path: Path, sources: Sources = ()) -> None:
+    """Of the oriented scores, where there are any."""
+    scores = scores.oriented or scores
     with figure(path, 8, 5, sources) as canvas:
         axes = canvas.subplots()
         grid = np.linspace(0, 1, 501)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from efpn_d2.core.geometry import bounds, sides
-from efpn_d2.tiling.clipping import clip, shows_enough
+from efpn_d2.core.geometry import sides
+from efpn_d2.core.scene import Labels
+from efpn_d2.tiling.clipping import clip_labels, shows_enough
 from efpn_d2.tiling.grid import Tile, Tiling
 
 
@@ -27,23 +28,23 @@ def adaptive_rates(sizes: np.ndarray, tiling: Tiling, min_visible: float) -> np.
     return np.where(too_large == 1, 1.0, enough)
 
 
-def best_shares(polygons: np.ndarray, tiles: list[Tile]) -> np.ndarray:
+def best_shares(labels: Labels, tiles: list[Tile]) -> np.ndarray:
     """The largest share of each object that any one tile holds."""
-    pieces = clip(polygons, np.array([tile.window for tile in tiles]))
-    best = np.zeros(len(polygons))
+    pieces = clip_labels(labels, np.array([tile.window for tile in tiles]))
+    best = np.zeros(len(labels))
     np.maximum.at(best, pieces.object, pieces.share)
     return best
 
 
-def training_tiles(polygons: np.ndarray, width: int, height: int, tiling: Tiling, min_visible: float) -> list[Tile]:
+def training_tiles(labels: Labels, width: int, height: int, tiling: Tiling, min_visible: float) -> list[Tile]:
     """The scene's own tiles, and those of the shrunken scene if some object calls for them."""
     native = tiling.tiles(width, height)
-    if len(native) == 1 or len(polygons) == 0:
+    if len(native) == 1 or len(labels) == 0:
         return native
     one_tile = tiling.size / max(width, height)
-    rate = max(one_tile, float(adaptive_rates(sides(bounds(polygons)), tiling, min_visible).min()))
+    rate = max(one_tile, float(adaptive_rates(sides(labels.boxes), tiling, min_visible).min()))
     # The rate is exact for boxes. A slanted polygon can lose one end to each seam, so check the real cuts.
-    unheld = polygons[~shows_enough(best_shares(polygons, native), min_visible)]
+    unheld = labels[~shows_enough(best_shares(labels, native), min_visible)]
     while True:
         shrunken = tiling.tiles(width, height, rate) if rate < 1 else []
         if rate == one_tile or shows_enough(best_shares(unheld, shrunken or native), min_visible).all():

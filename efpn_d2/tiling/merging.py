@@ -3,6 +3,8 @@
 This is not NMS over the scene: boxes around slanted neighbours overlap heavily, and two boxes that one
 tile kept apart are two objects. Only boxes from different tiles are compared. A box is "cut" if it reaches
 a seam: an edge of its tile that is not an edge of the scene.
+
+A box here is upright or turned, as the detections are. `Shapes` knows the difference.
 """
 
 from collections.abc import Sequence
@@ -13,19 +15,13 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from efpn_d2.core.detections import Detections
-from efpn_d2.core.geometry import (
-    area,
-    best_in_groups,
-    corners,
-    intersection,
-    iou,
-    separate_groups,
-    sides,
-    touching_pairs,
-)
+from efpn_d2.core.geometry import best_in_groups, intersection, separate_groups, sides, touching_pairs
+from efpn_d2.core.shapes import Shapes
 from efpn_d2.tiling.grid import Tile
+from efpn_d2.tiling.suppression import survivors
 
 _SAME_OBJECT_IOU = 0.5
+_SAME_ORIENTED_OBJECT_IOU = 0.3  # neighbours do not overlap, and two sightings of a thin object agree less
 _SAME_CUT_OBJECT_IOU = 0.2  # pieces of a slanted object agree less
 _FRAGMENT_COVER = 0.7
 _SEAM_PIXELS, _SEAM_SHARE = 3, 0.05  # how far short of a seam a cut box may stop
@@ -54,31 +50,39 @@ class _Merger:
     def run(self) -> Detections:
         first, second = self._neighbours()
         sighting, twin = self._twins(first, second)
-        boxes, scores = self.boxes.copy(), self.found.scores.copy()
+        scores = self.found.scores.copy()
 
         # Of two sightings, a whole one beats a cut one, and then the higher score wins.
         rank = np.argsort(np.lexsort((-scores, self.cut)))
         beats = ~self.cut[sighting] & (rank[sighting] < rank[twin])
         winner, loser = sighting[beats], twin[beats]
-        keep = _survivors(len(boxes), winner, loser)
+        keep = survivors(len(scores), winner, loser)
         # A piece may agree with several boxes, but is one object: only the likeliest of them takes its score.
         heir = best_in_groups(loser, np.where(keep[winner], self.found.scores[winner], -1))
         np.maximum.at(scores, winner[heir], self.found.scores[loser[heir]])
 
         pieces = keep & self.cut
         joined = pieces[sighting] & pieces[twin]
-        stitched = _stitch(sighting[joined], twin[joined], boxes, scores, keep)
+        members, heads = _chains(sighting[joined], twin[joined], len(scores))
+        np.maximum.at(scores, heads, scores[members])
+        keep[members[members != heads]] = False
+        pieces[members] = False
+        keep[self._seen_better_elsewhere(np.flatnonzero(pieces))] = False
 
-        keep[self._seen_better_elsewhere(np.flatnonzero(pieces & ~stitched))] = False
+        shapes = self.found.shapes.with_unions(members, heads)
         covered = self.cut[first] & keep[first] & keep[second]
-        piece, other = first[covered], second[covered]
-        inside = area(intersection(boxes[piece], boxes[other])) > _FRAGMENT_COVER * area(boxes[piece])
-        keep[piece[inside & (~self.cut[other] | (area(boxes[other]) > area(boxes[piece])))]] = False
+        keep[self._fragments(shapes, first[covered], second[covered])] = False
         best_first = np.flatnonzero(keep)[np.argsort(-scores[keep], kind="stable")]
         merged = replace(self.found, scores=scores)[best_first]
-        grown = np.flatnonzero(stitched[best_first])
-        merged.polygons[grown] = corners(boxes[best_first[grown]])
+        grown = np.flatnonzero(np.isin(best_first, heads))
+        merged.polygons[grown] = shapes[best_first[grown]].polygons
         return merged
+
+    def _fragments(self, shapes: Shapes, piece: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """The pieces that lie mostly in their other: a whole detection, or a larger piece."""
+        pieces, others = shapes[piece], shapes[other]
+        inside = pieces.shared_area(others) > _FRAGMENT_COVER * pieces.areas
+        return piece[inside & (~self.cut[other] | (others.areas > pieces.areas))]
 
     def _reaches_seam(self, boxes: np.ndarray, tile: np.ndarray) -> np.ndarray:
         margin = np.maximum(_SEAM_PIXELS * self.pixel[tile], _SEAM_SHARE * sides(boxes))
@@ -97,11 +101,14 @@ class _Merger:
 
         Boxes are compared inside the region that both tiles see, where a piece equals its whole.
         """
-        pair = (first, second)
+        once = first < second
+        first, second = pair = first[once], second[once]
         common = intersection(*(self.windows.take(self.tile_of[index], axis=0) for index in pair))
-        agreement = iou(*(intersection(self.boxes.take(index, axis=0), common) for index in pair))
-        alike = agreement > np.where(self.cut[first] & self.cut[second], _SAME_CUT_OBJECT_IOU, _SAME_OBJECT_IOU)
-        first, second, agreement = first[alike], second[alike], agreement[alike]
+        agreement = self.found.shapes[first].iou(self.found.shapes[second], within=common)
+        same_object = _SAME_ORIENTED_OBJECT_IOU if self.found.oriented else _SAME_OBJECT_IOU
+        alike = agreement > np.where(self.cut[first] & self.cut[second], _SAME_CUT_OBJECT_IOU, same_object)
+        first, second = np.concatenate([first[alike], second[alike]]), np.concatenate([second[alike], first[alike]])
+        agreement = np.tile(agreement[alike], 2)
         # The score breaks near ties, so that a faint echo does not stand in for the real double.
         affinity = agreement + 0.2 * self.found.scores[second]
         best = best_in_groups(first * len(self.windows) + self.tile_of[second], affinity)
@@ -118,29 +125,10 @@ class _Merger:
         return piece[same_scale & ~self._reaches_seam(self.boxes[piece], tile)]
 
 
-def _survivors(count: int, winner: np.ndarray, loser: np.ndarray) -> np.ndarray:
-    """Greedy suppression: a box goes if a box that stays beats it."""
-    keep = np.ones(count, bool)
-    while True:
-        updated = np.ones(count, bool)
-        updated[loser[keep[winner]]] = False
-        if (updated == keep).all():
-            return keep
-        keep = updated
-
-
-def _stitch(
-    first: np.ndarray, second: np.ndarray, boxes: np.ndarray, scores: np.ndarray, keep: np.ndarray
-) -> np.ndarray:
-    """Join linked pieces, in place, into one of each chain. Returns which boxes took part."""
-    count = len(boxes)
+def _chains(first: np.ndarray, second: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The detections that have a link, and for each of them the one that stands for its whole chain of links."""
     _, chain = connected_components(coo_array((np.ones(len(first)), (first, second)), shape=(count, count)))
     members = np.unique(np.concatenate([first, second]))
     head_of_chain = np.zeros(count, int)
     head_of_chain[chain[members]] = members
-    heads = head_of_chain[chain[members]]
-    np.minimum.at(boxes[:, :2], heads, boxes[members, :2])
-    np.maximum.at(boxes[:, 2:], heads, boxes[members, 2:])
-    np.maximum.at(scores, heads, scores[members])
-    keep[members[members != heads]] = False
-    return np.isin(np.arange(count), members)
+    return members, head_of_chain[chain[members]]

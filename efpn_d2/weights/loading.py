@@ -160,7 +160,7 @@ def _means_the_same(part: str, source: CfgNode | None, cfg: CfgNode, has_pyramid
     if part == "proposal_generator":
         return bool(_anchor_settings(source) == _anchor_settings(cfg))
     classes = cfg.EFPN.CLASSES if "EFPN" in cfg else []
-    return part not in ("box_predictor", "head") or list(source.EFPN.CLASSES) == list(classes)
+    return part not in ("box_predictor", "head", "class_logits") or list(source.EFPN.CLASSES) == list(classes)
 
 
 def _anchor_settings(cfg: CfgNode) -> object:
@@ -175,6 +175,8 @@ def _part_of(name: str) -> str:
     first, second, *_ = *name.split("."), ""
     if first == "backbone":
         return {"bottom_up": "trunk", "top_block": "top_block"}.get(second, "pyramid")
+    if name.startswith("roi_heads.oriented_head.class_logits"):  # the rest of that head suits any classes
+        return "class_logits"
     return second if first == "roi_heads" else first
 
 

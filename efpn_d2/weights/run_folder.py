@@ -14,7 +14,7 @@ from efpn_d2.core.outputs import RECEIPTS, adopt, numbered
 
 FINAL, BEST, MODEL_FILE = "model_final.pth", "model_best.pth", "model.safetensors"
 CONFIG_FILE, METRICS_FILE, LOSS_PLOT, POINTER = "config.yaml", "metrics.json", "losses.png", "last_checkpoint"
-REPORT_FILES = ("Task2.zip", "scores.json", "precision_recall.png", "confusion.png", "detections.jpg")
+REPORT_FILES = ("Task1.zip", "Task2.zip", "scores.json", "precision_recall.png", "confusion.png", "detections.jpg")
 OF_THE_RUN = ("run",)  # the sources, in the sense of `outputs`, of a run's own files
 _OWNER_VERSION = 1
 _TRAINED_HERE = "trained here"
@@ -43,6 +43,10 @@ class RunFolder:
         if periodic:
             return periodic[-1]
         return self.path / FINAL if (self.path / FINAL).exists() else None
+
+    def has_trained_past(self, steps: int) -> bool:
+        """Whether a periodic checkpoint has more than this many steps."""
+        return any(int(path.stem.removeprefix("model_")) >= steps for path in self.periodic_checkpoints())
 
     def trained_model(self) -> Path | None:
         """The weights that stand for this run: the newest that it saved."""

@@ -4,6 +4,7 @@ N: images.  L: levels.  K: cells in one image's pyramid.  C: channels.  M: chose
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -55,8 +56,8 @@ class CellTable:
         # The four corners lead and the M × 9 × groups taps follow, so that the arithmetic is vectorised.
         groups = offsets.shape[2]
         first, height, width = (value.int()[:, None] for value in (first, height, width))
-        y, y_weights = _two_nearest((y[:, :, None] + offsets[..., 0]).reshape(-1, 9 * groups), height)
-        x, x_weights = _two_nearest((x[:, :, None] + offsets[..., 1]).reshape(-1, 9 * groups), width)
+        y, y_weights = two_nearest((y[:, :, None] + offsets[..., 0]).reshape(-1, 9 * groups), height)
+        x, x_weights = two_nearest((x[:, :, None] + offsets[..., 1]).reshape(-1, 9 * groups), width)
         # y, x and their weights are now (2, M, 9 · G): the nearer cell and the next.
         group = torch.arange(9 * groups, device=cells.device).int() % groups
         rows = ((first + y * width) * groups + group)[:, None] + x * groups  # (2, 2, M, 9 · G)
@@ -66,7 +67,7 @@ class CellTable:
         return weighted_rows(self.rows.reshape(-1, channels // groups), rows, weights).reshape(-1, 9 * channels)
 
 
-def _two_nearest(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+def two_nearest(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
     """The cells on either side of each position and their linear weights, which are zero beyond the edge."""
     below = position.detach().floor()
     cells = torch.stack([below, below + 1])
@@ -80,6 +81,7 @@ def weighted_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """For (M, T) `rows` and `weights`, the M weighted sums of T rows of `table`."""
     weights = weights.to(table.dtype)
     # embedding_bag exports as a slow loop, and has no bf16 gradient for its weights on CUDA.
-    if torch.jit.is_tracing() or table.is_cuda:
-        return (F.embedding(rows, table) * weights[:, :, None]).sum(dim=1)
+    if torch.jit.is_tracing() or (table.is_cuda and weights.requires_grad):
+        taps = zip(rows.unbind(1), weights.unbind(1))  # one at a time, to hold one copy of the result and not T
+        return reduce(torch.add, (F.embedding(row, table) * weight[:, None] for row, weight in taps))
     return F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")

@@ -1,0 +1,65 @@
+"""A dataset's objects and detections as flat arrays, and which object each detection finds."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from efpn_d2.core.dataset import Dataset
+from efpn_d2.core.detections import Detections
+from efpn_d2.core.scene import CROWD, CUT, PLAIN, Labels
+from efpn_d2.core.shapes import Shapes
+from efpn_d2.evaluation.average_precision import inside_crowds, nearest_objects
+from efpn_d2.evaluation.protocols import PROTOCOLS
+
+_INCLUSIVE = np.array([0, 0, 1, 1])  # for upright boxes, VOC counts both end pixels
+
+
+class Matches(NamedTuple):
+    """For each detection: the object that it finds or -1, their IoU, and whether it lies in a crowd."""
+
+    nearest: np.ndarray
+    iou: np.ndarray
+    in_crowd: np.ndarray
+
+
+class Truth(NamedTuple):
+    """Every object of a dataset. One that is not `counted` is neither missed nor found."""
+
+    scene: np.ndarray
+    polygons: np.ndarray
+    boxes: np.ndarray
+    classes: np.ndarray
+    counted: np.ndarray
+    crowd: np.ndarray
+
+    def match(self, found: Detections, groups: np.ndarray, own_groups: np.ndarray) -> Matches:
+        """A detection is compared only with the objects of its group: by polygon if it is oriented, else by box."""
+        single, crowd = np.flatnonzero(~self.crowd), self.crowd
+        if found.oriented:
+            shapes, objects = found.shapes, Shapes.of_polygons(self.polygons[single])
+        else:
+            shapes, objects = Shapes(found.boxes + _INCLUSIVE), Shapes(self.boxes[single] + _INCLUSIVE)
+        nearest, iou = nearest_objects(shapes, groups, objects, own_groups[single])
+        in_crowd = inside_crowds(found.shapes, groups, self.boxes[crowd], own_groups[crowd])
+        return Matches(np.append(single, -1)[nearest], iou, in_crowd)
+
+
+def gather_truth(dataset: Dataset, protocol: str) -> Truth:
+    rules = PROTOCOLS[protocol]
+    labels = [scene.published if rules.published_labels else scene.labels for scene in dataset.scenes]
+    objects = Labels.join(labels)
+    return Truth(
+        scene=np.repeat(np.arange(len(labels)), [len(part) for part in labels]),
+        polygons=objects.polygons,
+        boxes=objects.boxes,
+        classes=objects.classes,
+        counted=objects.difficulty < CUT if rules.counts_difficult else objects.difficulty == PLAIN,
+        crowd=objects.difficulty == CROWD,
+    )
+
+
+def gather_detections(dataset: Dataset, found: Mapping[str, Detections]) -> tuple[np.ndarray, Detections]:
+    """The scene of each detection, and the detections, scene by scene."""
+    parts = [found.get(scene.name, Detections()) for scene in dataset.scenes]
+    return np.repeat(np.arange(len(parts)), [len(part) for part in parts]), Detections.join(parts)

@@ -1,0 +1,1 @@
+"""The stages that turn upright proposals into rectangles at any angle."""

@@ -1,0 +1,159 @@
+"""From upright RoIs to scored rectangles, in two steps, after RoI Transformer (Ding et al., CVPR 2019).
+
+R: RoIs.  K: classes.  F: features of a RoI.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import build_box_head
+from detectron2.structures import Boxes, Instances
+from torch import Tensor, nn
+
+from efpn_d2.modeling.layers import FullPrecisionLinear
+from efpn_d2.modeling.matching import image_of_each, without_classes
+from efpn_d2.modeling.oriented.cell_lesson import CellLesson
+from efpn_d2.modeling.oriented.coder import DELTAS, as_rectangles, box_corners, decode, polygon_bounds
+from efpn_d2.modeling.oriented.pooler import TurnedPooler
+from efpn_d2.modeling.oriented.targets import Truth, match_turned, rectangle_loss
+
+_CONTEXT = (1.2, 1.4)  # times a rectangle's length and width
+# For each delta: what it is multiplied by, in each step; and its spread in RoIs that are made from the labels.
+_GUESS_WEIGHTS = (10.0, 10.0, 5.0, 5.0, 7.0, 1.0, 1.0)
+_REFINING_WEIGHTS = (10.0, 10.0, 7.0, 7.0, 10.0, 1.5, 1.5)
+_JITTER = (0.08, 0.12, 0.12, 0.15, 0.12, 0.0, 0.3)
+_LEAST_IOU_TO_REFINE = 0.25
+_SCORE_RAMP = (0.25, 0.75)  # the IoUs that are taught as scores of 0 and 1
+_UPRIGHT_SAY = 0.3  # the upright RoI's share in a score, which is a weighted geometric mean
+
+
+class Candidates(NamedTuple):
+    """(N, 4, 2) rectangles, and the (N,) score, class and upright RoI of each."""
+
+    polygons: Tensor
+    scores: Tensor
+    classes: Tensor
+    roi: Tensor
+
+    def as_instances(self, image_size: tuple[int, int]) -> Instances:
+        shapes = {"pred_boxes": Boxes(polygon_bounds(self.polygons)), "pred_polygons": self.polygons}
+        return Instances(image_size, scores=self.scores, pred_classes=self.classes, **shapes)
+
+
+class OrientedHead(nn.Module):
+    """Guesses a rectangle from each upright RoI's features. Then pools that rectangle, to refine and classify it.
+
+    Args:
+        pooler: for the guessed rectangles.
+        box_head: from pooled rectangles to features, as many as the upright RoIs have.
+        channels: of the pyramid.
+        num_classes: not counting the background.
+        nms_thresh: the oriented IoU above which two detections of a class are one object.
+    """
+
+    guess_weights: Tensor
+    refining_weights: Tensor
+
+    @configurable
+    def __init__(
+        self, *, pooler: TurnedPooler, box_head: Any, channels: int, num_classes: int, nms_thresh: float
+    ) -> None:
+        super().__init__()
+        self.pooler, self.box_head, self.num_classes, self.nms_thresh = pooler, box_head, num_classes, nms_thresh
+        shape = box_head.output_shape
+        features = shape.channels * (shape.height or 1) * (shape.width or 1)
+        self.guess_deltas = FullPrecisionLinear(features, DELTAS, std=0.001)
+        self.refining_deltas = FullPrecisionLinear(features, DELTAS, std=0.001)
+        self.class_logits = FullPrecisionLinear(features, num_classes + 1, std=0.01)
+        self.cell_lesson = CellLesson(pooler, channels)
+        self.register_buffer("guess_weights", torch.tensor(_GUESS_WEIGHTS), persistent=False)
+        self.register_buffer("refining_weights", torch.tensor(_REFINING_WEIGHTS), persistent=False)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        levels = [input_shape[name] for name in cfg.MODEL.ROI_HEADS.IN_FEATURES]
+        side, channels, ours = cfg.MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION, levels[0].channels, cfg.MODEL.AERIAL_HEADS
+        return {
+            "pooler": TurnedPooler(side, [level.stride for level in levels], ours.ROI_CANONICAL_SIZE, _CONTEXT),
+            "box_head": build_box_head(cfg, ShapeSpec(channels=channels, height=side, width=side)),
+            "channels": channels,
+            "num_classes": cfg.MODEL.ROI_HEADS.NUM_CLASSES,
+            "nms_thresh": ours.ORIENTED_NMS_THRESH_TEST,
+        }
+
+    def forward(
+        self, levels: list[Tensor], rois: Tensor, features: Tensor, upright_scores: Tensor, min_score: Tensor | float
+    ) -> Candidates:
+        """`rois` are (R, 5): an image and an upright box. They have (R, F) features and (R, K + 1) scores."""
+        # Most RoIs are plainly background, and are spared the second step.
+        likely = 1 - upright_scores[:, -1] > min_score / 2
+        if torch.jit.is_tracing():  # ONNX's GroupNorm cannot take an empty batch
+            likely = torch.cat([likely.new_ones(1), likely[1:]])
+        chosen = likely.nonzero()[:, 0]
+        guesses = decode(box_corners(rois[chosen, 1:]), self._guess(features[chosen]))
+        logits, deltas = self._refine(levels, guesses, rois[chosen, 0].long())
+        scores = upright_scores[chosen] ** _UPRIGHT_SAY * logits.softmax(dim=1) ** (1 - _UPRIGHT_SAY)
+        row, classes = (scores[:, :-1] > min_score).nonzero().unbind(1)
+        return Candidates(decode(guesses, deltas)[row], scores[row, classes], classes, chosen[row])
+
+    def losses(
+        self,
+        levels: list[Tensor],
+        sampled: list[Instances],
+        features: Tensor,
+        targets: list[Instances],
+        labelled: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """`sampled` are the upright RoIs with their objects, and `features` theirs. `labelled` is (images, K)."""
+        upright = box_corners(torch.cat([rois.proposal_boxes.tensor for rois in sampled]))
+        image = image_of_each(sampled, upright.device)
+        matched = Truth.join([Truth.of(rois) for rois in sampled])
+        positive = (matched.classes < self.num_classes).nonzero()[:, 0]
+        objects, object_image = matched.at(positive), image[positive]
+
+        deltas = self._guess(features)
+        guess_loss = rectangle_loss(upright[positive], deltas[positive], objects, self.guess_weights)
+        guesses = decode(upright, deltas.detach())
+        if not guesses.isfinite().all():
+            raise FloatingPointError("The guessed rectangles are not finite.")
+
+        # Early guesses are poor, so RoIs made from the labels give the second step something to learn from.
+        known = torch.where(objects.oriented[:, None, None], as_rectangles(objects.polygons), guesses[positive])
+        shaken = decode(known, torch.randn_like(deltas[positive]) * deltas.new_tensor(_JITTER))
+        rois, roi_image = torch.cat([guesses, shaken]), torch.cat([image, object_image])
+        return self._refining_losses(levels, rois, roi_image, targets, labelled) | {
+            "loss_oriented_guess": guess_loss / max(len(upright), 1),
+            "loss_oriented_cells": self.cell_lesson(
+                levels, objects.polygons[objects.oriented], object_image[objects.oriented]
+            ),
+        }
+
+    def _refining_losses(
+        self, levels: list[Tensor], rois: Tensor, image: Tensor, targets: list[Instances], labelled: Tensor | None
+    ) -> dict[str, Tensor]:
+        truth, truth_image = Truth.join([Truth.of(own) for own in targets]), image_of_each(targets, rois.device)
+        logits, deltas = self._refine(levels, rois, image)
+        before = match_turned(rois, image, truth, truth_image)
+        near = (before.iou >= _LEAST_IOU_TO_REFINE).nonzero()[:, 0]
+        box_loss = rectangle_loss(rois[near], deltas[near], truth.at(before.object[near]), self.refining_weights)
+
+        # A score is taught to say how well the finished rectangle fits, so that the best of several is kept.
+        after = match_turned(decode(rois, deltas.detach()).nan_to_num(), image, truth, truth_image)
+        low, high = _SCORE_RAMP
+        score = ((after.iou - low) / (high - low)).clamp(0, 1)
+        classes = F.pad(truth.classes, (0, 1))[after.object]  # any class will do where the score is 0
+        log_scores = without_classes(logits, labelled, image).log_softmax(dim=1)
+        class_loss = -(score * log_scores.gather(1, classes[:, None])[:, 0] + (1 - score) * log_scores[:, -1])
+        judged = (score >= 0.5) | ~after.in_ignored
+        count = max(len(rois), 1)
+        return {"loss_oriented_cls": (class_loss * judged).sum() / count, "loss_oriented_box": box_loss / count}
+
+    def _guess(self, features: Tensor) -> Tensor:
+        return self.guess_deltas(features) / self.guess_weights
+
+    def _refine(self, levels: list[Tensor], rois: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.box_head(self.pooler(levels, rois, image))
+        return self.class_logits(features), self.refining_deltas(features) / self.refining_weights
