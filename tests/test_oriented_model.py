@@ -212,8 +212,8 @@ def report(run):
 
 def test_the_model_learns_angles(oriented_run):
     folder, scores = report(oriented_run)
-    assert scores["oriented"]["mAP"] > 80 and scores["oriented"]["AP"]["vehicle"] > 70
-    assert scores["oriented"]["mAP75"] > 30
+    assert scores["oriented"]["mAP"] > 88 and scores["oriented"]["AP"]["vehicle"] > 80
+    assert scores["oriented"]["mAP75"] > 55
     assert "Task1_storage-tank.txt" in ZipFile(folder / "Task1.zip").namelist()
 
 

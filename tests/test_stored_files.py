@@ -16,7 +16,8 @@ from efpn_d2 import Detector
 from efpn_d2.formats.synthetic import write_synthetic_dataset
 from efpn_d2.weights.reading import read_weights
 
-RELEASES = {"0.2.0": "1f46e05", "0.3.0": "54f993c"}
+# Each one's commit, and the module that it exports with.
+RELEASES = {"0.2.0": ("1f46e05", "efpn_d2.inference.export"), "0.3.0": ("54f993c", "efpn_d2.engine.export")}
 IMAGE, CHECKPOINT = "data/val/images/synthetic_val_0.jpg", "model_0000094.pth"
 SETTINGS = {key: value for key, value in TINY.items() if key != "EFPN.ORIENTED"} | {
     "DATASETS.TRAIN": "data",
@@ -26,32 +27,38 @@ SETTINGS = {key: value for key, value in TINY.items() if key != "EFPN.ORIENTED"}
     "SOLVER.CHECKPOINT_PERIOD": 95,
     "EFPN.CLUSTER_ANCHORS": True,
     "EFPN.PRECISION": "fp32",
+    "EFPN.AUGMENT.ROTATION": 0,  # 0.2 turned the labels of round objects in another way
 }
+MODELS = ("run/model.safetensors", "model.onnx")
 WRITER = f"""
 import json, pathlib, sys
+from unittest.mock import patch
 import efpn_d2
 from efpn_d2.cli import main
 
 assert "code" in pathlib.Path(efpn_d2.__file__).parts
-assert main(["train", "--config-file", "demo.yaml", *sys.argv[1:]]) == 0
-assert main(["export", "--model", "run", "--out", "model.onnx"]) == 0
-found = efpn_d2.Detector("run", score=None, overrides=["EFPN.PRECISION", "fp32"])({IMAGE!r})[:10]
-content = dict(names=found.names, boxes=found.boxes.tolist(), scores=found.scores.tolist())
-pathlib.Path("detections.json").write_text(json.dumps(content))
+with patch("pathlib.Path.unlink"):  # or the run would delete its periodic checkpoint as it ends
+    assert main(["train", "--config-file", "demo.yaml", *sys.argv[2:]]) == 0
+with patch(sys.argv[1] + "._MUST_AGREE", 0):  # so young a model's scores nearly tie
+    assert main(["export", "--model", "run/model.safetensors", "--out", "model.onnx"]) == 0
+for name in {MODELS}:
+    found = efpn_d2.Detector(name, score=None, overrides=["EFPN.PRECISION", "fp32"])({IMAGE!r})[:10]
+    content = dict(names=found.names, boxes=found.boxes.tolist(), scores=found.scores.tolist())
+    pathlib.Path(name + ".json").write_text(json.dumps(content))
 """
 
 
 @pytest.fixture(scope="module", params=RELEASES)
 def stored(request, tmp_path_factory):
     """A folder in which that release has trained a tiny model, exported it, and predicted with it."""
-    folder, commit = tmp_path_factory.mktemp("release"), RELEASES[request.param]
+    folder, (commit, exporter) = tmp_path_factory.mktemp("release"), RELEASES[request.param]
     archive = ["git", "-C", ROOT, "archive", "-o", folder / "code.tar", commit, "efpn_d2", "configs"]
     if not shutil.which("git") or subprocess.run(archive, capture_output=True, check=False).returncode:
         pytest.skip(f"needs a git clone that has commit {commit}")
     shutil.unpack_archive(folder / "code.tar", folder / "code", filter="data")
     write_synthetic_dataset(folder / "data", {"train": 6, "val": 1}, (400, 300))
     environment = os.environ | {"PYTHONPATH": str(folder / "code")}
-    subprocess.run([sys.executable, "-c", WRITER, *pairs(SETTINGS)], cwd=folder, env=environment, check=True)
+    subprocess.run([sys.executable, "-c", WRITER, exporter, *pairs(SETTINGS)], cwd=folder, env=environment, check=True)
     return folder
 
 
@@ -62,12 +69,12 @@ def copy_as_if_stopped(stored):
     Path("run/last_checkpoint").write_text(CHECKPOINT)
 
 
-@pytest.mark.parametrize("name", ["run/model.safetensors", "model.onnx"])
+@pytest.mark.parametrize("name", MODELS)
 def test_a_stored_model_finds_what_it_found(stored, name):
     final_limits = [] if name.endswith("onnx") else ["MODEL.AERIAL_HEADS.CROWD_OBJECTNESS", 1]  # as 0.2 had them
     limits = [] if "CROWD_OBJECTNESS" in (stored / "run/config.yaml").read_text() else final_limits
     found = Detector(stored / name, score=None, overrides=["EFPN.PRECISION", "fp32", *limits])(stored / IMAGE)[:10]
-    expected = json.loads((stored / "detections.json").read_text())
+    expected = json.loads((stored / f"{name}.json").read_text())
     assert len(found) == 10 and found.names == expected["names"] and not found.oriented
     np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.05)
     np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-3)

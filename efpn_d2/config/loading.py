@@ -126,13 +126,13 @@ def keys_chosen_in(config_file: str | Path) -> set[str]:
 def _default_config() -> CfgNode:
     cfg = get_cfg()
     add_efpn_config(cfg)
-    cfg.EFPN.ORIENTED = False
     return cfg
 
 
 def _merge_stored(cfg: CfgNode, settings: Settings, source: str) -> None:
     """Keys that we do not know are the user's own, and are kept."""
     known = flatten(cfg)
+    cfg.EFPN.ORIENTED = False  # for files from before there was such a key
     merge(cfg, {key: value for key, value in settings.items() if key in known}, source)
     set_values(cfg, {key: value for key, value in settings.items() if key not in known and key not in MAIN_ONLY_KEYS})
 
