@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.measuring import Cost, Row, Setting
 from efpn_d2.modeling.hardware import pick_device
 
-GROUPS = ("x101", "lite", "arrays", "commands", "growth")
+GROUPS = ("x101", "lite", "oriented", "arrays", "commands", "growth")
 
 
 def describe(cost: Cost | None) -> str:
@@ -29,10 +29,17 @@ def main() -> None:
     parser.add_argument("--device", default=pick_device(), choices=["cpu", "cuda"])
     parser.add_argument("--model", type=Path, required=True, help="a trained NWPU lite model with the plain RPN")
     parser.add_argument("--guided-model", type=Path, help="one trained alike, with Guided Anchoring")
+    parser.add_argument(
+        "--oriented-runs",
+        type=Path,
+        nargs=2,
+        metavar=("ORIENTED", "UPRIGHT"),
+        help="two runs on one oriented dataset, the second with EFPN.ORIENTED False",
+    )
     args = parser.parse_args()
     print("| Work | Ours | Against | Theirs | Their time / ours |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        setting = Setting(Path(scratch), args.device, args.model, args.guided_model)
+        setting = Setting(Path(scratch), args.device, args.model, args.guided_model, args.oriented_runs)
         for group in args.only:
             for row in import_module(f"benchmarks.{group}").rows(setting):
                 print(markdown(row), flush=True)

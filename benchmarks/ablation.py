@@ -22,7 +22,7 @@ from efpn_d2.core.files import read_json
 from efpn_d2.engine.models import load_network
 from efpn_d2.modeling.hardware import pick_device
 
-CONFIG = "NWPU/efpn_R_18_lite.yaml"
+CONFIG = "NWPU/efpn_R_18_plain.yaml"
 SCORES = "eval/nwpu_val/scores.json"
 FIGURES = ("mAP", "mAP_all_point", "AR@100")
 _PLAIN = {"MODEL.EFPN.MBDB": False, "MODEL.EFPN.ATTENTION": False, "MODEL.EFPN.BOTTOM_UP": False}

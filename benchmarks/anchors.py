@@ -50,7 +50,7 @@ def anchors_per_image(model: Path) -> float:
     generator, counts = detector._scenes.model.model.proposal_generator, []
 
     def count(module: Any, inputs: Any, outputs: Any) -> None:
-        guided = hasattr(generator, "passes")
+        guided = hasattr(generator, "likely_centres")
         counts.append(int(generator.likely_centres(outputs[1]).sum()) if guided else sum(x.numel() for x in outputs[0]))
 
     generator.rpn_head.register_forward_hook(count)

@@ -26,7 +26,9 @@ def rows(setting: Setting) -> Iterator[Row]:
     ours, theirs = measure(predict_one_image, model, device, repeats=20), measure(_yolo_image, device, repeats=20)
     yield Row("Lite model, 800 px", "YOLO26s predict", ours, theirs)
     if setting.guided_model:
-        guided, plain = (measure(_val_images, path, device, repeats=2) for path in (setting.guided_model, model))
+        guided, plain = (
+            measure(predict_each_image, path, device, "nwpu_val", repeats=2) for path in (setting.guided_model, model)
+        )
         yield Row("Guided Anchoring, 130 val images", "the plain RPN", guided, plain)
 
 
@@ -71,8 +73,8 @@ def _yolo_image(device: str) -> Work:
     return lambda: model.predict(image, imgsz=800, device=device, verbose=False)
 
 
-def _val_images(model: Path, device: str) -> Work:
+def predict_each_image(model: Path, device: str, dataset: str) -> Work:
     setup_process()
     detector: Any = Detector(model, device=device)
-    images = [np.array(Image.open(str(scene.image))) for scene in open_dataset("nwpu_val").scenes]
+    images = [np.array(Image.open(str(scene.image))) for scene in open_dataset(dataset, "val").scenes]
     return lambda: [detector(image) for image in images]

@@ -40,6 +40,8 @@ def rows(setting: Setting) -> Iterator[Row]:
     yield Row(
         work, "stock X101-FPN, mixed precision, channels-last", ours, measure(_predictor, _stock_fpn(device), True)
     )
+    oriented = measure(_detector, device, setting.scratch, "auto", True, repeats=5)
+    yield Row(f"{work}, oriented, every proposal refined", "upright", oriented, ours)
     plain = measure(_predictor, _efpn(device, *_STOCK_HEADS), False)
     yield Row(work, "the same EFPN in plain fp32", ours, plain)
     yield Row(f"{work}, held to fp32", "the same", measure(_detector, device, setting.scratch, "fp32"), plain)
@@ -94,13 +96,13 @@ def _tame(model: nn.Module) -> nn.Module:
     for name, value in model.state_dict().items():
         if name.endswith("conv3.norm.weight"):
             value.fill_(0.1)  # or the residual sums overflow
-        elif name.endswith("cls_score.bias"):
+        elif name.endswith(("cls_score.bias", "class_logits.bias")):
             value[-1] = 5  # mostly background
     return model
 
 
-def _detector(device: str, scratch: Path, precision: str = "auto") -> Work:
-    path, cfg = scratch / "x101.safetensors", _efpn("cpu")
+def _detector(device: str, scratch: Path, precision: str = "auto", oriented: bool = False) -> Work:
+    path, cfg = scratch / "x101.safetensors", _efpn("cpu", "EFPN.ORIENTED", oriented)
     measure(_write_model, path, cfg, repeats=1, warm_ups=0)  # elsewhere, to keep it out of the peak memory
     setup_process()
     detector, image = Detector(path, device=device, overrides=["EFPN.PRECISION", precision]), mosaic(800)[0]

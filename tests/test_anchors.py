@@ -54,6 +54,20 @@ def test_a_rare_large_class_is_within_reach_of_an_anchor():
     assert best_ious(harbors, cluster_anchors(np.vstack([cars, harbors]), STRIDES).shapes).min() > 0.24
 
 
+def test_small_objects_are_not_dealt_out_to_coarse_levels():
+    scales = np.array([10.0, 15, 22, 35, 80])
+    finest, middle, coarsest = lay_on_levels(scales, scales, STRIDES)
+    assert finest == [10, 15, 22, 35] and 80 in middle and len({*middle, *coarsest}) == 8
+
+
+def test_anchors_that_a_user_gives_are_not_clustered_away():
+    sizes = ["MODEL.ANCHOR_GENERATOR.SIZES", [[8], [16], [32]]]
+    own_file = put("c.yaml", "_BASE_: Base-EFPN-lite.yaml\nMODEL: {ANCHOR_GENERATOR: {ASPECT_RATIOS: [[1.0]]}}")
+    given = [("Base-EFPN-lite.yaml", []), ("Base-EFPN-lite.yaml", sizes), (own_file, [])]
+    given.append((own_file, [*sizes, "EFPN.CLUSTER_ANCHORS", True]))
+    assert [load_config(*pair).EFPN.CLUSTER_ANCHORS for pair in given] == [True, False, False, True]
+
+
 def test_no_boxes_is_an_error():
     with pytest.raises(UserError, match="at least one box"):
         cluster_anchors(np.zeros((0, 2)), STRIDES)
@@ -64,9 +78,9 @@ def test_no_boxes_is_an_error():
 def test_levels_are_equally_full_and_keep_every_scale(scales, levels):
     strides = [4 * 2**i for i in range(levels)]
     sizes = np.array(lay_on_levels(np.array(scales), np.array(scales), strides))
-    assert sizes.shape[0] == levels and (np.diff(sizes.ravel()) > 0).all()
+    assert sizes.shape[0] == levels and (np.diff(sizes.ravel()) >= 0).all()
     assert all(np.abs(np.log(sizes / scale)).min() < 0.13 for scale in scales)
-    assert (sizes[1:, 0] >= 2 * np.array(strides[1:])).all()
+    assert (sizes[1:, 0] >= 6 * np.array(strides[1:])).all()
 
 
 def test_boxes_are_clustered_as_the_network_sees_them():

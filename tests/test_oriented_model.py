@@ -37,9 +37,9 @@ from efpn_d2.core.geometry import bounds, corners
 from efpn_d2.data.registry import read_registered
 from efpn_d2.data.samples import TrainingSamples
 from efpn_d2.formats.synthetic import synthetic_scene, write_synthetic_dataset
-from efpn_d2.modeling.oriented.coder import decode, encode
-from efpn_d2.modeling.oriented.pooler import TurnedPooler
-from efpn_d2.modeling.oriented.targets import Truth, match_turned, rectangle_loss
+from efpn_d2.modeling.refining.coder import decode, encode
+from efpn_d2.modeling.refining.pooler import TurnedPooler
+from efpn_d2.modeling.refining.targets import Truth, match_turned, rectangle_loss
 
 AUTO = {"EFPN.ORIENTED": "auto"}
 seeds = st.integers(0, 9999)

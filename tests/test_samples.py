@@ -1,16 +1,23 @@
 """What the network is shown in training."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-from support import labels, one_scene, put, tiny_config
+from support import labels, one_scene, painted, put, tiny_config
 
+from efpn_d2.core.dataset import Dataset
+from efpn_d2.core.scene import Labels
+from efpn_d2.data.colors import ColorChanges
 from efpn_d2.data.samples import TrainingSamples
 from efpn_d2.data.sampling import build_view_sampler
+from efpn_d2.data.spots import SpotPicker
 from efpn_d2.data.view import View
+from efpn_d2.images.cache import SceneImages
+from efpn_d2.images.opening import open_image
 from efpn_d2.modeling.matching import IGNORED
 
 TILES = {"EFPN.CROPS.SIZE": 0, "EFPN.TILES.SIZE": 100, "EFPN.TILES.OVERLAP": 20}
@@ -19,7 +26,7 @@ TILES = {"EFPN.CROPS.SIZE": 0, "EFPN.TILES.SIZE": 100, "EFPN.TILES.OVERLAP": 20}
 @pytest.mark.parametrize(
     "settings",
     [
-        {"EFPN.CROPS.ZOOM": [0.3, 2], "EFPN.AUGMENT.ROTATION": 0.5},
+        {"EFPN.CROPS.ZOOM": [0.3, 2], "EFPN.AUGMENT.ROTATION": 0.5, "EFPN.CROPS.MOSAIC": 0},
         TILES | {"INPUT.MIN_SIZE_TRAIN": [70, 150], "EFPN.AUGMENT.QUARTER_TURNS": False},
     ],
 )
@@ -65,7 +72,8 @@ def test_an_epoch_has_every_occupied_tile_and_changing_empty_ones():
 def test_crops_balance_the_classes_and_hold_even_a_huge_object(tmp_path):
     common = [[2000 + 200 * i, 100, 2020 + 200 * i, 120] for i in range(30)]
     dataset = one_scene(labels([*common, [100, 3000, 900, 3400]], [0] * 30 + [1]), ("common", "huge"))
-    views = build_view_sampler(tiny_config(settings={"EFPN.TILES.BACKGROUND_SHARE": 0}), dataset)
+    plain = {"EFPN.TILES.BACKGROUND_SHARE": 0, "EFPN.CROPS.MOSAIC": 0, "EFPN.CROPS.BY_OBJECTS": False}
+    views = build_view_sampler(tiny_config(settings=plain), dataset)
     seen = Counter()
     for _, _, classes, ignored in (views[i].targets(0.7) for i in range(200)):
         seen.update(set(classes[~ignored].tolist()))
@@ -84,3 +92,46 @@ def test_shuffling_moves_bands_whole(tmp_path):
     settings = TILES | {"EFPN.AUGMENT.COLOR": 0, "EFPN.AUGMENT.BAND_SHUFFLE": 1}
     samples = TrainingSamples(tiny_config(settings=settings), dataset)
     assert {tuple(samples[i]["image"][:, 0, 0].tolist()) for i in range(40)} == set(permutations((10, 20, 30)))
+
+
+def test_a_class_comes_up_by_the_fourth_root_of_its_objects_and_a_crowd_counts_as_its_root():
+    crowd = labels([[30 * i, 0, 30 * i + 20, 20] for i in range(256)])  # counts as 16, whose fourth root is 2
+    truth = Labels.join([crowd, labels([0, 100, 40, 140], 1)])
+    spots = SpotPicker(tiny_config(settings={"EFPN.TILES.BACKGROUND_SHARE": 0}), one_scene(truth, ("car", "pool")))
+    random = np.random.default_rng(0)
+    assert np.mean([spots.pick(random).extent[0] == 40 for _ in range(3000)]) == pytest.approx(1 / 3, abs=0.03)
+
+
+def test_a_mosaic_has_its_boxes_on_its_objects(tmp_path):
+    Image.fromarray(painted([[90, 40, 110, 54]], 200, 100)).save("a.png")
+    dataset = one_scene(labels([90, 40, 110, 54]), size=(200, 100), image=tmp_path / "a.png")
+    settings = {"EFPN.CROPS.MOSAIC": 1, "EFPN.TILES.BACKGROUND_SHARE": 0, "EFPN.AUGMENT.ROTATION": 0}
+    views = build_view_sampler(tiny_config(settings=settings), dataset)
+    for index in range(20):
+        pixels, boxes = views[index].pixels(SceneImages()), views[index].targets(0.7).boxes
+        assert pixels.shape == (96, 96, 3) and len(boxes) == 4
+        drawn, shown = painted(boxes.round().astype(int), 96, 96) > 137, pixels[..., 0] > 137
+        assert (drawn & shown).sum() > 0.9 * (drawn | shown).sum()
+
+
+def test_a_mosaic_never_mixes_datasets_that_label_other_classes():
+    (scene,) = one_scene(labels([10, 10, 30, 30])).scenes
+    scenes = [replace(scene, labelled_classes=frozenset(name)) for name in "ab"]
+    views = build_view_sampler(tiny_config(settings={"EFPN.CROPS.MOSAIC": 1}), Dataset("d", "d", ("a",), scenes))
+    kinds = [{cell.scene.labelled_classes for cell in views[index].cells} for index in range(30)]
+    assert all(len(own) == 1 for own in kinds) and len(set.union(*kinds)) == 2
+
+
+def test_only_grey_samples_are_made_negatives():
+    changes, random = ColorChanges(0, 0, grey_inversion=1), np.random.default_rng(0)
+    grey, red = (np.full((16, 16, 3), color, np.uint8) for color in ((50, 51, 50), (90, 50, 50)))
+    assert changes.apply(grey, random)[0, 0].tolist() == [205, 204, 205]
+    assert changes.apply(red, random)[0, 0].tolist() == [90, 50, 50]
+
+
+def test_scenes_are_kept_decoded_only_while_there_is_room_and_read_the_same_either_way():
+    paths, images = [put(f"{name}.png", size=(100, 100)) for name in "abc"], SceneImages(room=70_000)
+    for path in paths * 2:
+        with images.open(path) as kept, open_image(path) as fresh:
+            assert np.array_equal(*(image.read((5, 9, 70, 60), (40, 90)) for image in (kept, fresh)))
+    assert list(images.decoded) == paths[:2]

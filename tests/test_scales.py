@@ -10,12 +10,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
-from support import iou, labels, one_scene, put, tiny_config, tiny_options
+from support import BrightSpots, iou, labels, one_scene, painted, put, scene_detector, tiny_config, tiny_options
 
 from efpn_d2 import Detector, Trainer, UserError, load_config
 from efpn_d2.core.geometry import sides
+from efpn_d2.core.scene import CUT
+from efpn_d2.core.settings import flatten
 from efpn_d2.data.sampling import build_view_sampler
 from efpn_d2.data.scales import settle_scales
+from efpn_d2.data.schedule import steps_for
+from efpn_d2.data.view import View
+from efpn_d2.images.opening import open_image
+from efpn_d2.inference.settings import ModelSettings
+from efpn_d2.tiling.grid import Tiling
+from efpn_d2.tiling.size_ranges import SizeRange, size_ranges
 
 LITE = load_config("Base-EFPN-lite.yaml")
 FITTED = {"EFPN.TEST.SCALES": [], "EFPN.CROPS.ZOOM": []}
@@ -33,7 +41,9 @@ def squares(*classes):
 @pytest.mark.parametrize(
     ("classes", "expected"),
     [
-        ([[8], [100]], [1.0]),  # never enlarged
+        ([[8], [100]], [2.0]),  # 16 / 8
+        ([[2]], [4.0]),  # and no more
+        ([[13], [100]], [1.0]),  # not enlarged for little
         ([[100]], [1.0]),  # nor shrunk without need
         ([[960]], [0.2]),  # 192 / 960
         ([[80], [1000]], [0.25]),  # 20 / 80
@@ -69,11 +79,50 @@ def test_the_users_own_values_win(settings, expected):
 
 def test_each_object_trains_around_the_scale_that_will_find_it():
     cfg = load_config("Base-EFPN-lite.yaml", ["EFPN.AUGMENT.ROTATION", 0, "EFPN.TILES.BACKGROUND_SHARE", 0])
+    cfg.EFPN.CROPS.MOSAIC = 0.0
     views = build_view_sampler(cfg, squares([20], [640]))
     boxes, _, classes, _ = map(np.concatenate, zip(*(views[index].targets(0.7) for index in range(300))))
     for label, at_test in enumerate((20, 192)):
         lengths = sides(boxes[classes == label])
         assert 0.69 < lengths.min() / at_test < 0.75 and 1.25 < lengths.max() / at_test < 1.41
+
+
+def test_size_ranges_by_hand():
+    handover = 0.31 * 256 / (2 * 0.5) ** 0.5
+    assert size_ranges([0.5, 2], 256) == {2: (0, handover * 1.25), 0.5: (handover / 1.25, np.inf)}
+    assert size_ranges([0.7], 256) == {0.7: (0, np.inf)}
+
+
+@given(st.lists(st.floats(0.01, 16), min_size=1, max_size=5), st.floats(0, 1e5))
+def test_some_scale_answers_for_every_length(scales, length):
+    assert any(sizes.holds(np.array(length)) for sizes in size_ranges(scales, 256).values())
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(2.0, [10]), (0.5, [200])])
+def test_each_scale_reports_only_its_own_sizes(kept, expected):
+    image = open_image(painted([[20, 20, 30, 30], [100, 100, 300, 300]], 400, 400))
+    detector = scene_detector(BrightSpots(), Tiling(), scales=(kept,), size_ranges=size_ranges([2.0, 0.5], 256))
+    assert sides(detector(image).detections.boxes)[:, 0].tolist() == expected
+
+
+def test_only_fitted_scales_share_out_the_sizes():
+    def ranges(scales):
+        changes = {"EFPN.TEST.FITTED_SCALES": [2.0, 0.5], "EFPN.TEST.SCALES": scales}
+        return ModelSettings.from_config(flatten(LITE) | changes).size_ranges
+
+    assert set(ranges([0.5, 2])) == {2, 0.5} and ranges([2]) == ranges([2, 1, 0.5]) == {}
+
+
+def test_a_scale_ignores_smaller_objects_and_takes_parts_of_far_larger_ones_for_background():
+    truth = labels([[0, 0, 10, 10], [20, 0, 60, 40], [90, 0, 150, 40], [50, 50, 400, 400], [0, 50, 40, 400]])
+    truth.difficulty[4] = CUT
+    found = View(one_scene(truth).scenes[0], (0, 0, 100, 100), (100, 100), sizes=SizeRange(20, 80)).targets(0.7)
+    assert found.boxes[:, :2].tolist() == [[0, 0], [20, 0], [90, 0], [0, 50]]
+    assert found.ignored.tolist() == [True, False, True, True]
+
+
+def test_the_schedule_grows_with_the_root_of_the_objects():
+    assert [steps_for(squares([10] * count), 1000) for count in (1, 5000, 20_000, 45_000)] == [1000, 1000, 2000, 3000]
 
 
 def test_objects_far_larger_than_a_crop_are_found_with_no_settings(efpn):

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import ROOT, TINY, pairs
+from support import ROOT, TINY, pairs, tiny_config
 
-from efpn_d2 import Detector
+from efpn_d2 import Detector, Trainer
 from efpn_d2.formats.synthetic import write_synthetic_dataset
 from efpn_d2.weights.reading import read_weights
 
@@ -85,13 +85,27 @@ def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
     status, output = efpn("train", "--config-file", "run/config.yaml", "--resume")
     assert status == 0 and "at step 95" in output, output
     ours, theirs = (read_weights(folder / "run/model.safetensors").tensors for folder in (Path(), stored))
+    statistics = [name for name in ours if "running_" in name]  # which are now averaged as the weights are
+    torch.testing.assert_close(*({n: own.pop(n) for n in statistics} for own in (ours, theirs)), rtol=0.3, atol=0.3)
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
-def test_a_stored_run_stays_upright_under_todays_recipe(stored, efpn):
-    copy_as_if_stopped(stored)
-    status, output = efpn("train", "--config-file", "demo.yaml", "--resume", *pairs(SETTINGS))
-    assert status == 0 and "at step 95" in output and not Detector("run")(IMAGE).oriented, output
+def test_under_todays_recipe_a_stored_run_is_scored_as_it_was_and_not_resumed(stored, efpn):
+    shutil.copytree(stored / "data", "data"), shutil.copytree(stored / "run", "run")
+    command = "train", "--config-file", "demo.yaml"
+    status, output = efpn(*command, "--eval-only", "OUTPUT_DIR", "run", "EFPN.PRECISION", "fp32")
+    then, now = (json.loads((folder / "run/eval/data/scores.json").read_text()) for folder in (stored, Path()))
+    assert status == 0 and "oriented" not in now and now["mAP"] == pytest.approx(then["mAP"], abs=0.5), output
+    status, output = efpn(*command, "--resume", *pairs(SETTINGS))
+    assert status == 1 and "Resume with its config.yaml" in " ".join(output.split())
+
+
+def test_a_stored_model_keeps_its_pyramid_when_it_is_fine_tuned(stored):
+    weights = stored / "run/model.safetensors"
+    trainer = Trainer(tiny_config(stored / "data", settings={"MODEL.WEIGHTS": weights}))
+    trainer.resume_or_load(resume=False)
+    then = {name: value for name, value in read_weights(weights).tensors.items() if name.startswith("backbone.lat")}
+    assert then and all(torch.equal(trainer.network.state_dict()[name], value) for name, value in then.items())
 
 
 def test_a_stored_run_is_not_resumed_on_other_data(stored, efpn):

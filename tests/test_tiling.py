@@ -16,6 +16,7 @@ from efpn_d2.tiling.adaptive_scale import adaptive_rates, training_tiles
 from efpn_d2.tiling.clipping import clip
 from efpn_d2.tiling.grid import Tile, Tiling
 from efpn_d2.tiling.merging import merge
+from efpn_d2.tiling.parts import discount_parts
 
 tilings = st.builds(lambda size, share: Tiling(size, int(size * share)), st.integers(128, 1200), st.floats(0, 0.6))
 
@@ -185,3 +186,11 @@ def test_an_unlabelled_folder_tiles(efpn):
     put("test/images/a.png")
     assert efpn("tile", "test", "--out", "t", "--size", 100, "--overlap", 0)[0] == 0
     assert sorted(path.name for path in Path("t").rglob("*.*")) == ["a__1__0___0.png", "a__1__100___0.png"]
+
+
+def test_a_part_inside_a_likely_whole_of_its_class_is_doubted():
+    boxes = [[0, 0, 100, 100], [10, 10, 30, 30], [40, 40, 60, 60], [90, 0, 110, 20], [0, 0, 70, 70]]
+    found = discount_parts(detections(boxes, [0.8, 0.9, 0.7, 0.6, 0.2], [0, 0, 1, 0, 0]))
+    # The others are of another class, half outside, and too large to be a part.
+    assert found.scores.tolist() == pytest.approx([0.8, 0.7, 0.9 * (1 - 0.8**2 / 2), 0.6, 0.2])
+    assert found.boxes[2].tolist() == boxes[1] and len(discount_parts(detections([]))) == 0

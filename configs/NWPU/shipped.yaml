@@ -1,11 +1,13 @@
 # The model that comes with the package: Guided Anchoring, more variety, and a longer schedule.
-_BASE_: efpn_R_18_lite_guided.yaml
+_BASE_: efpn_R_18_plain.yaml
 MODEL:
   AERIAL_HEADS:
     MIN_OBJECTNESS: 0.0
     CROWD_OBJECTNESS: 0.9
   GUIDED_ANCHORING:
     LOCATION_THRESHOLD: 0.01
+  PROPOSAL_GENERATOR:
+    NAME: GuidedAnchoringRPN
   RPN:
     PRE_NMS_TOPK_TEST: 1000
     POST_NMS_TOPK_TEST: 1000

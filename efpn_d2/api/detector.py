@@ -7,7 +7,7 @@ from typing import Any
 
 from efpn_d2.core.errors import UserError, require_detectron2
 from efpn_d2.core.settings import from_pairs
-from efpn_d2.inference.detector import CONFIDENT, ImageDetector
+from efpn_d2.inference.detector import ImageDetector, Score
 from efpn_d2.inference.onnx_model import MIN_SCORE_KEY, OnnxTileModel
 from efpn_d2.inference.scenes import TileModel
 from efpn_d2.inference.settings import ModelSettings
@@ -21,7 +21,8 @@ class Detector(ImageDetector):
     Args:
         model: a run folder, or a .safetensors, .pth or .onnx file that efpn_d2 wrote. By default, the
             NWPU VHR-10 model that comes with the package, which is for research use only.
-        score: the least score to report. None gives all that evaluation would see.
+        score: the least score to report. "auto" takes the model's own for each class, which are in `thresholds`.
+            None gives all that evaluation would see.
         device: such as "cpu" or "cuda:1". A GPU by default, if there is one. `runs_on` says which was taken.
         bands: the bands to read as red, green and blue, from 1. By default, those of training.
         value_range: the values to read as black and white, in images of more than 8 bits. By default, those
@@ -40,7 +41,7 @@ class Detector(ImageDetector):
         self,
         model: str | Path | None = None,
         *,
-        score: float | None = CONFIDENT,
+        score: Score = "auto",
         device: str | None = None,
         bands: Sequence[int] | None = None,
         value_range: Sequence[float] | None = None,
@@ -49,7 +50,7 @@ class Detector(ImageDetector):
         flip: bool | None = None,
         overrides: Sequence[Any] = (),
     ) -> None:
-        if score is not None and not 0 <= score <= 1:
+        if score not in (None, "auto") and (isinstance(score, str) or not 0 <= score <= 1):
             raise UserError(f"The score must be from 0 to 1, not {score}.")
         if resolution is not None and not resolution > 0:
             raise UserError(f"The resolution must be above 0 metres a pixel, not {resolution}.")
@@ -62,7 +63,7 @@ class Detector(ImageDetector):
         }
         changes = from_pairs(overrides) | {key: value for key, value in named.items() if value is not None}
         # A model drops faint detections itself, which must not overrule the score that was asked for.
-        min_score = 1.0 if score is None or MIN_SCORE_KEY in changes else score
+        min_score = 1.0 if score is None or isinstance(score, str) or MIN_SCORE_KEY in changes else score
         super().__init__(*_open_model(model, changes, min_score), score, resolution)
         logger.info("Running on %s.", self.runs_on)
         if model is None:

@@ -29,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=["geojson", "dota", "coco", "csv"], help="geojson if georeferenced, else csv"
     )
-    parser.add_argument("--score", type=float, metavar="S", help="the least to write: 0.5, but all for dota and coco")
+    parser.add_argument(
+        "--score",
+        type=float,
+        metavar="S",
+        help="the least to write: the model's own for each class, but all for dota and coco",
+    )
     parser.add_argument("--bands", type=int, nargs="+", metavar="N", help="to read as red, green and blue, from 1")
     parser.add_argument(
         "--range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of values, for images of over 8 bits"
@@ -44,14 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from efpn_d2.api.detector import Detector
-    from efpn_d2.inference.detector import CONFIDENT
     from efpn_d2.inference.job import PredictionJob
     from efpn_d2.inference.result_files import WHOLE_JOB_FORMATS
 
     files = _result_files(args)
     options = {name: getattr(args, name) for name in ("model", "device", "bands", "resolution", "scales", "flip")}
     # DOTA and COCO files are for scoring, which needs the faint detections too.
-    usual_score = None if args.format in WHOLE_JOB_FORMATS else CONFIDENT
+    usual_score = None if args.format in WHOLE_JOB_FORMATS else "auto"
     options |= {
         "score": usual_score if args.score is None else args.score,
         "value_range": args.range,

@@ -30,6 +30,9 @@ def add_efpn_config(cfg: CfgNode) -> None:
     heads.ROI_CANONICAL_SIZE = 128  # RoIs this large pool from p4, half as large from p3
     heads.MIN_OBJECTNESS = 0.0  # at test time, proposals under this probability skip the box head
     heads.CROWD_OBJECTNESS = 0.9  # and those over this one are kept even beyond the RPN's limits
+    heads.HARD_NEGATIVES = False  # half of AerialRPN's background anchors are those that it rates highest
+    heads.REFINE = False  # a second head refines and scores each box; an oriented model always has it
+    heads.OBJECTNESS_SHARE_TEST = 0.0  # the proposal stage's share in a score, which is a weighted geometric mean
     heads.ORIENTED_NMS_THRESH_TEST = 0.2  # in place of MODEL.ROI_HEADS.NMS_THRESH_TEST, for an oriented model
 
     guided = cfg.MODEL.GUIDED_ANCHORING = CfgNode()
@@ -62,15 +65,20 @@ def add_efpn_config(cfg: CfgNode) -> None:
     crops = ours.CROPS = CfgNode()
     crops.SIZE = 0  # above 0: train on crops around class-balanced objects, not on tiles
     crops.ZOOM = [0.7, 1.4]  # empty: around the finest test scale
+    crops.MOSAIC = 0.0  # share of crops of small objects that are four crops of half the side
+    crops.BY_OBJECTS = False  # a class with more objects comes up more often; False: each as often as any other
 
     augment = ours.AUGMENT = CfgNode()
     augment.QUARTER_TURNS = False  # all eight flips and turns, in place of INPUT.RANDOM_FLIP
     augment.ROTATION = 0.0  # share of crops turned by an arbitrary angle
+    augment.UPRIGHT_ANGLE = 45.0  # the most degrees that upright labels are turned, since they then fit less well
     augment.COLOR = 0.0  # brightness, contrast and saturation vary by up to this share
     augment.BAND_SHUFFLE = 0.0  # share of samples whose three bands change places
+    augment.GREY_INVERSION = 0.0  # share of grey samples that are made negatives
 
     solver = ours.SOLVER = CfgNode()
     solver.OPTIMIZER = "SGD"  # or AdamW
+    solver.BASE_STEPS = 3600  # where SOLVER.MAX_ITER is 0: the steps for a small dataset, which grow with its size
     solver.TRUNK_LR_FACTOR = 1.0
     solver.MAX_GRADIENT_NORM = 0.0  # over all parameters together; 0 for no limit
     solver.AVERAGE_DECAY = 0.0  # above 0: evaluate and save a moving average of the weights
@@ -78,6 +86,9 @@ def add_efpn_config(cfg: CfgNode) -> None:
 
     test = ours.TEST = CfgNode()
     test.SCALES = [1.0]  # every scene is tiled at each of these; empty: fitted to the training objects
+    test.FITTED_SCALES = []  # set with fitted scales. While SCALES are these, each answers only for its own sizes
+    test.THRESHOLDS = []  # the least score that prediction reports, for each class; a run chooses them. Empty: 0.5
+    test.DISCOUNT_PARTS = False  # lower the score of a detection inside a much larger one of its class
     test.FLIP = False  # also detect on the mirrored tiles
     test.BATCH = 0  # tiles at a time; 0 suits the device
     test.PROTOCOL = ""  # dota-v1.0, dota-v1.5, voc or coco; empty: the dataset's own

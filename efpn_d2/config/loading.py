@@ -43,9 +43,9 @@ def load_config(
     else:
         for path, content in config_chain(find_config(config_file)):
             refuse_newer_config(content, str(path))
-            merge(cfg, content, str(path))
+            merge(cfg, _keeping_given_anchors(content), str(path))
     changes = from_pairs(overrides)
-    merge(cfg, changes, "Command line")
+    merge(cfg, _keeping_given_anchors(changes), "Command line")
     settle_device(cfg, insisted="MODEL.DEVICE" in changes)
     check_config(cfg)
     return cfg
@@ -116,11 +116,17 @@ def config_chain(path: Path, heirs: tuple[Path, ...] = ()) -> Iterator[tuple[Pat
 
 
 def keys_chosen_in(config_file: str | Path) -> set[str]:
-    """The keys that a config sets beyond the two packaged base files, which only say how to start a run."""
+    """The keys that a config sets beyond the packaged base files, which only say how to start a run."""
     if Path(config_file).suffix.lower() == ".safetensors":
         return set()
     bases = {path.resolve() for path in PACKAGED_CONFIGS.glob("Base-*.yaml")}
     return {key for path, keys in config_chain(find_config(config_file)) if path.resolve() not in bases for key in keys}
+
+
+def _keeping_given_anchors(values: Settings) -> Settings:
+    """Whoever gives anchors means them to be used, though a base file asks for clustered ones."""
+    gives_anchors = values.keys() & {"MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS"}
+    return {"EFPN.CLUSTER_ANCHORS": False, **values} if gives_anchors else values
 
 
 def _default_config() -> CfgNode:

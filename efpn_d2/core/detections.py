@@ -11,6 +11,8 @@ import numpy as np
 from efpn_d2.core.geometry import bounds, corners
 from efpn_d2.core.shapes import Shapes
 
+CONFIDENT = 0.5  # the score threshold of a class for which none was chosen
+
 
 @dataclass(frozen=True)
 class Detections:
@@ -34,6 +36,10 @@ class Detections:
         cls, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, class_names: Sequence[str] = ()
     ) -> Self:
         return cls(corners(boxes), scores, classes, tuple(class_names))
+
+    def reach(self, thresholds: np.ndarray | float) -> np.ndarray:
+        """Whether each scores at least its threshold: one for all classes, or one for each."""
+        return self.scores >= (thresholds[self.classes] if isinstance(thresholds, np.ndarray) else thresholds)
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -10,15 +10,16 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances
-from PIL import Image, ImageEnhance
 
 from efpn_d2.core.dataset import Dataset, class_key
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.geometry import corners
 from efpn_d2.core.settings import flatten
+from efpn_d2.data.colors import ColorChanges
 from efpn_d2.data.sampling import build_view_sampler
 from efpn_d2.data.view import Targets
 from efpn_d2.images.bands import Rendering
+from efpn_d2.images.cache import SceneImages
 from efpn_d2.modeling.abilities import understands_ignored_boxes, understands_unlabelled_classes
 from efpn_d2.modeling.inputs import image_tensor
 from efpn_d2.modeling.matching import IGNORED
@@ -41,9 +42,9 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         self, cfg: CfgNode, dataset: Dataset, augmentations: Sequence[Any] = (), mapper: Mapper | None = None
     ) -> None:
         self.views = build_view_sampler(cfg, dataset)
-        self.rendering = Rendering.from_config(flatten(cfg))
-        self.color = cfg.EFPN.AUGMENT.COLOR
-        self.band_shuffle = cfg.EFPN.AUGMENT.BAND_SHUFFLE
+        self.images = SceneImages(Rendering.from_config(flatten(cfg)))
+        augment = cfg.EFPN.AUGMENT
+        self.colors = ColorChanges(augment.COLOR, augment.BAND_SHUFFLE, augment.GREY_INVERSION)
         self.format = cfg.INPUT.FORMAT
         self.with_polygons = cfg.EFPN.ORIENTED is True
         self.class_keys = [class_key(name) for name in dataset.classes]
@@ -60,10 +61,10 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
     def __getitem__(self, index: int) -> Sample | UserError:
         view = self.views[index]
         try:
-            pixels = view.pixels(self.rendering)
+            pixels = view.pixels(self.images)
         except UserError as error:
             return error  # raised in a worker, it would come back with a traceback in its message
-        pixels = self._vary_color(pixels, np.random.default_rng([self.views.seed, _COLOR_STREAM, index]))
+        pixels = self.colors.apply(pixels, np.random.default_rng([self.views.seed, _COLOR_STREAM, index]))
         targets = view.targets(self.views.min_visible)
         sample: Sample = {"file_name": str(view.scene.image)}
         if view.scene.labelled_classes is not None:
@@ -73,14 +74,6 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         with _seeded([self.views.seed, _USER_STREAM, index]):
             sample |= self._as_tensors(*self._augment(pixels, targets, view.scene.oriented), view.scene.oriented)
             return self.mapper(sample) if self.mapper else sample
-
-    def _vary_color(self, pixels: np.ndarray, chance: np.random.Generator) -> np.ndarray:
-        if self.color:
-            image = Image.fromarray(pixels)
-            for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
-                image = enhancer(image).enhance(1 + chance.uniform(-self.color, self.color))
-            pixels = np.asarray(image)
-        return pixels[..., chance.permutation(3)] if chance.random() < self.band_shuffle else pixels
 
     def _augment(self, rgb: np.ndarray, targets: Targets, oriented: bool) -> tuple[np.ndarray, Targets]:
         order = slice(None, None, -1 if self.format == "BGR" else 1)

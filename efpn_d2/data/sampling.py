@@ -7,6 +7,7 @@ number of loader workers.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from itertools import chain, islice, repeat
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -14,14 +15,16 @@ from detectron2.config import CfgNode
 from efpn_d2.core.affine import Flips
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.scene import CUT, Scene
-from efpn_d2.data.scales import finest_that_fits, settle_scales
+from efpn_d2.core.scene import Scene
+from efpn_d2.data.mosaic import Mosaic
+from efpn_d2.data.spots import Spot, SpotPicker
 from efpn_d2.data.view import View
 from efpn_d2.tiling.adaptive_scale import training_tiles
 from efpn_d2.tiling.clipping import clip_labels, shows_enough
 from efpn_d2.tiling.grid import Tile, Tiling
 
 _VIEWS, _ORDER = 0, 1  # independent random streams
+_MOSAIC_TRIES = 40  # to find three more cells, after which the first object comes again
 
 
 class ViewSampler(ABC):
@@ -38,16 +41,20 @@ class ViewSampler(ABC):
         if not any(len(scene.labels.whole) for scene in self.scenes):
             raise UserError(f"{dataset.name} has no labelled objects to train on.")
 
-    def __getitem__(self, index: int) -> View:
+    def __getitem__(self, index: int) -> View | Mosaic:
         random = np.random.default_rng([self.seed, _VIEWS, index])
-        view = self._place(index, random)
+        views = tuple(self._flipped(view, random) for view in self._place(index, random))
+        return views[0] if len(views) == 1 else Mosaic(views)
+
+    def _flipped(self, view: View, random: np.random.Generator) -> View:
         flip_x, flip_y, transpose = (random.random(3) < 0.5).tolist()
         if self.quarter_turns:
             return replace(view, flips=Flips(flip_x, flip_y, transpose))
         return replace(view, flips=Flips(flip_x and self.flip == "horizontal", flip_y and self.flip == "vertical"))
 
     @abstractmethod
-    def _place(self, index: int, random: np.random.Generator) -> View: ...
+    def _place(self, index: int, random: np.random.Generator) -> list[View]:
+        """One view, or the four cells of a mosaic."""
 
 
 class TileSampler(ViewSampler):
@@ -83,7 +90,7 @@ class TileSampler(ViewSampler):
         for index, tile in enumerate(tiles):
             (self.occupied if index in occupied else self.empty).append((scene, tile))
 
-    def _place(self, index: int, random: np.random.Generator) -> View:
+    def _place(self, index: int, random: np.random.Generator) -> list[View]:
         epoch, position = divmod(index, len(self))
         if self._epoch[0] != epoch:
             order = np.random.default_rng([self.seed, _ORDER, epoch])
@@ -91,47 +98,42 @@ class TileSampler(ViewSampler):
             self._epoch = epoch, [tiles[i] for i in order.permutation(len(tiles))]
         scene, tile = self._epoch[1][position]
         zoom = replace(self.tiling, short_edge=int(random.choice(self.short_edges))).zoom(*tile.size)
-        return View(scene, tile.window, (max(1, round(tile.size[0] * zoom)), max(1, round(tile.size[1] * zoom))))
+        return [View(scene, tile.window, (max(1, round(tile.size[0] * zoom)), max(1, round(tile.size[1] * zoom))))]
 
 
 class CropSampler(ViewSampler):
-    """Small crops around objects, each class as often as any other: most of a scene teaches little.
-
-    The zoom range is that of the finest test scale. An object too large for it is shown at a coarser one.
-    """
+    """Small crops around objects, because most of a scene teaches little."""
 
     def __init__(self, cfg: CfgNode, dataset: Dataset) -> None:
         super().__init__(cfg, dataset)
-        self.size = cfg.EFPN.CROPS.SIZE
-        self.scales, zoom = settle_scales(cfg, dataset)
-        self.log_zoom = np.log(zoom)
-        self.rotation = cfg.EFPN.AUGMENT.ROTATION
-        scene_of, labels = dataset.all_labels()
-        whole = labels.difficulty < CUT
-        self.scene_of, self.boxes, classes = scene_of[whole], labels.boxes[whole], labels.classes[whole]
-        self.by_class = [np.flatnonzero(classes == label) for label in np.unique(classes)]
+        self.size, self.mosaic_share = cfg.EFPN.CROPS.SIZE, cfg.EFPN.CROPS.MOSAIC
+        self.spots = SpotPicker(cfg, dataset)
 
-    def _place(self, index: int, random: np.random.Generator) -> View:
-        span = self.size / math.exp(random.uniform(*self.log_zoom))
-        angle = random.uniform(-math.pi / 4, math.pi / 4) if random.random() < self.rotation else 0.0
-        if random.random() < self.background_share:
-            scene = self.scenes[random.integers(len(self.scenes))]
-            centre = random.random(2) * (scene.width, scene.height)
-            span *= max(self.scales) / self.scales[random.integers(len(self.scales))]
-        else:
-            chosen = random.choice(self.by_class[random.integers(len(self.by_class))])
-            scene, box = self.scenes[self.scene_of[chosen]], self.boxes[chosen]
-            extent = box[2:] - box[:2]
-            span *= max(self.scales) / finest_that_fits(self.scales, extent.max(), self.size)
+    def _place(self, index: int, random: np.random.Generator) -> list[View]:
+        first, cell = self.spots.pick(random), self.size // 2
+        if not (self.mosaic_share and first.fits(cell) and random.random() < self.mosaic_share):
+            return [self._crop(first, self.size, random)]
+        others = (self.spots.pick(random) for _ in range(_MOSAIC_TRIES))
+        suitable = (spot for spot in others if spot.fits(cell) and _labelled_alike(spot.scene, first.scene))
+        spots = islice(chain([first], suitable, repeat(first)), 4)
+        return [self._crop(spot, cell, random) for spot in spots]
+
+    def _crop(self, spot: Spot, size: int, random: np.random.Generator) -> View:
+        span, centre = size / spot.zoom, spot.centre
+        if spot.extent is not None:
             if self.adaptive_scale:
-                span = max(span, extent.max())
+                span = max(span, spot.extent.max())
             # A turned crop surely holds only the circle inside it.
-            slack = (span / (abs(math.cos(angle)) + abs(math.sin(angle))) - extent).clip(0)
-            centre = (box[:2] + box[2:]) / 2 + random.uniform(-0.5, 0.5, 2) * slack
+            slack = (span / (abs(math.cos(spot.angle)) + abs(math.sin(spot.angle))) - spot.extent).clip(0)
+            centre = centre + random.uniform(-0.5, 0.5, 2) * slack
         side = max(1, math.ceil(span))
-        room = np.array([scene.width, scene.height]) - side
+        room = np.array([spot.scene.width, spot.scene.height]) - side
         x, y = np.clip(centre - side / 2, np.minimum(room, 0), np.maximum(room, 0)).round().astype(int).tolist()
-        return View(scene, (x, y, x + side, y + side), (self.size, self.size), angle)
+        return View(spot.scene, (x, y, x + side, y + side), (size, size), spot.angle, sizes=spot.sizes)
+
+
+def _labelled_alike(scene: Scene, other: Scene) -> bool:
+    return scene.labelled_classes == other.labelled_classes and scene.oriented == other.oriented
 
 
 def build_view_sampler(cfg: CfgNode, dataset: Dataset) -> ViewSampler:

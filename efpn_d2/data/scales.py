@@ -10,6 +10,8 @@ from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.geometry import sides
 
 _SMALL_OBJECT = 20  # pixels of √area, which are enough to learn from
+_TINY_OBJECT = 16  # what smaller ones are enlarged to
+_LEAST_ENLARGING, _MOST_ENLARGING = 1.4, 4  # time grows with the square of it
 _LONGEST_OBJECT = 1.25  # crop sides: a model finds objects a little larger than any it has seen
 _LARGE_OBJECT = 0.75  # crop sides, which leaves some context
 _WIDEST_STEP = 4
@@ -29,8 +31,7 @@ def settle_scales(cfg: CfgNode, dataset: Dataset) -> Scales:
     if not test and crop:
         small, large = _size_range(dataset)
         coarsest = _LARGE_OBJECT * crop / large
-        # Shrink as far as the large objects need and the small ones bear.
-        finest = math.sqrt(math.prod(zoom)) if zoom else min(1, max(coarsest, _SMALL_OBJECT / small))
+        finest = math.sqrt(math.prod(zoom)) if zoom else _finest_scale(small, coarsest)
         steps = 0 if _fits(large * finest, crop) else math.ceil(math.log(finest / coarsest, _WIDEST_STEP))
         test = [_rounded(scale) for scale in np.geomspace(finest, coarsest, 1 + steps)]
     test = test or [1.0]
@@ -40,6 +41,13 @@ def settle_scales(cfg: CfgNode, dataset: Dataset) -> Scales:
 def finest_that_fits(scales: list[float], length: float, crop: int) -> float:
     """The scale at which an object of this length is to be found."""
     return max((scale for scale in scales if _fits(length * scale, crop)), default=min(scales))
+
+
+def _finest_scale(small: float, coarsest: float) -> float:
+    """Enlarge tiny objects. Otherwise shrink as far as the large objects need and the small ones bear."""
+    if _TINY_OBJECT / small >= _LEAST_ENLARGING:
+        return min(_TINY_OBJECT / small, _MOST_ENLARGING)
+    return min(1, max(coarsest, _SMALL_OBJECT / small))
 
 
 def _size_range(dataset: Dataset) -> tuple[float, float]:

@@ -10,12 +10,13 @@ from PIL import Image
 from efpn_d2.core.affine import Affine, Flips, Size, Window
 from efpn_d2.core.geometry import corners, intersection, sides
 from efpn_d2.core.scene import CUT, Scene
-from efpn_d2.images.bands import AS_STORED, Rendering
-from efpn_d2.images.cache import open_for_random_access
+from efpn_d2.images.cache import SceneImages
 from efpn_d2.tiling.clipping import clip, shows_enough
+from efpn_d2.tiling.size_ranges import SizeRange
 
 _PADDING = (124, 116, 104)  # ImageNet's mean, which the network sees as zero
 _SMALLEST_SIDE = 2  # pixels of the view
+_FAR_LARGER = 1.5
 
 
 class Targets(NamedTuple):
@@ -29,13 +30,17 @@ class Targets(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """`window`, which may reach beyond the scene, is resized to `size`, turned clockwise by `angle`, and flipped."""
+    """`window`, which may reach beyond the scene, is resized to `size`, turned clockwise by `angle`, and flipped.
+
+    Objects outside `sizes` are for another scale to find.
+    """
 
     scene: Scene
     window: Window
     size: Size
     angle: float = 0.0
     flips: Flips = Flips()
+    sizes: SizeRange = SizeRange()
 
     @property
     def from_scene(self) -> Affine:
@@ -51,39 +56,42 @@ class View:
         else:
             polygons = from_scene(labels.polygons)
             pieces = clip(polygons, window, limits=from_scene(corners(labels.boxes)))
-        ignored = ~shows_enough(pieces.share, min_visible) | (labels.difficulty[pieces.object] >= CUT)
-        ignored |= sides(pieces.boxes).min(axis=1) < _SMALLEST_SIDE
+        cut, whole = ~shows_enough(pieces.share, min_visible), labels.difficulty[pieces.object] < CUT
+        lengths = sides(labels.boxes[pieces.object]).max(axis=1)
+        ignored = cut | ~whole | (sides(pieces.boxes).min(axis=1) < _SMALLEST_SIDE) | (lengths < self.sizes.shortest)
         shown = polygons[pieces.object] if self.scene.oriented else corners(pieces.boxes)
-        return Targets(pieces.boxes, shown, labels.classes[pieces.object], ignored)
+        # A part of a far larger object is background here. If it were ignored, it would be found as a small one.
+        kept = ~(cut & whole & (lengths > _FAR_LARGER * self.sizes.longest))
+        return Targets(pieces.boxes[kept], shown[kept], labels.classes[pieces.object[kept]], ignored[kept])
 
-    def pixels(self, rendering: Rendering = AS_STORED) -> np.ndarray:
+    def pixels(self, images: SceneImages) -> np.ndarray:
         """(height, width, 3) RGB."""
-        pixels = self._read_turned(rendering) if self.angle else self._read(self.window, self.size, rendering)
+        pixels = self._read_turned(images) if self.angle else self._read(self.window, self.size, images)
         return self.flips.of_pixels(pixels)
 
     @property
     def _turn(self) -> Affine:
         return Affine.rotation(self.angle, (self.size[0] / 2, self.size[1] / 2))
 
-    def _read(self, window: Window, size: Size, rendering: Rendering) -> np.ndarray:
+    def _read(self, window: Window, size: Size, images: SceneImages) -> np.ndarray:
         """`window` at `size`, padded where it leaves the scene."""
         assert self.scene.image is not None
         (inside,) = intersection(np.array([window]), np.array([[0, 0, self.scene.width, self.scene.height]]))
         x0, y0, x1, y1 = Affine.from_window(window, size)(inside.reshape(2, 2)).round().astype(int).ravel().tolist()
         pixels = np.tile(np.array(_PADDING, np.uint8), size[0] * size[1]).reshape(size[1], size[0], 3)
         if x1 > x0 and y1 > y0:
-            with open_for_random_access(self.scene.image, rendering) as image:
+            with images.open(self.scene.image) as image:
                 pixels[y0:y1, x0:x1] = image.read(tuple(inside.tolist()), (x1 - x0, y1 - y0))
         return pixels
 
-    def _read_turned(self, rendering: Rendering) -> np.ndarray:
+    def _read_turned(self, images: SceneImages) -> np.ndarray:
         """Read a square large enough to turn, then sample the view from it."""
         x0, y0, x1, y1 = self.window
         margin = math.ceil((math.hypot(x1 - x0, y1 - y0) - min(x1 - x0, y1 - y0)) / 2)
         outer_window = (x0 - margin, y0 - margin, x1 + margin, y1 + margin)
         width, height = self.size
         outer_size = round(width * (1 + 2 * margin / (x1 - x0))), round(height * (1 + 2 * margin / (y1 - y0)))
-        outer = Image.fromarray(self._read(outer_window, outer_size, rendering))
+        outer = Image.fromarray(self._read(outer_window, outer_size, images))
         centred = Affine(c=(outer_size[0] - width) / 2, f=(outer_size[1] - height) / 2)
         to_outer = self._turn.inverse().then(centred)
         return np.asarray(

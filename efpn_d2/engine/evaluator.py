@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,21 @@ from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
 from efpn_d2.core.dataset import Dataset
-from efpn_d2.core.detections import Detections
+from efpn_d2.core.detections import CONFIDENT, Detections
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.files import json_text
-from efpn_d2.core.outputs import numbered, save_text, saving, why_protected
-from efpn_d2.evaluation.confusion import confusion_matrix
+from efpn_d2.core.outputs import numbered, saving, why_protected
 from efpn_d2.evaluation.recall import PROPOSAL_LIMITS, proposal_recall
-from efpn_d2.evaluation.scores import Scores
 from efpn_d2.evaluation.scoring import score
+from efpn_d2.evaluation.thresholds import JudgedDetections
 from efpn_d2.formats import dota_results
 from efpn_d2.images.bands import AS_STORED, Rendering
 from efpn_d2.modeling.inputs import as_detections
-from efpn_d2.reports.drawing import draw_scene, save_sheet
-from efpn_d2.reports.plots import plot_confusion, plot_precision_recall
+from efpn_d2.reports.evaluation import EvaluationReport
 from efpn_d2.weights.run_folder import REPORT_FILES
 
 logger = logging.getLogger(__name__)
 
-_SHOWN_SCORE = 0.5
-_SHOWN_SCENES = 6
+THRESHOLDS_TASK = "thresholds"
 
 
 def report_folder(cfg: CfgNode, dataset: Dataset) -> Path:
@@ -54,12 +51,26 @@ def _sources(dataset: Dataset) -> list[str]:
 
 
 class SceneEvaluator(DatasetEvaluator):
-    """Scores whole scenes. With `output_dir` it also writes metrics, detections and pictures there."""
+    """Scores whole scenes.
+
+    Args:
+        output_dir: where to write metrics, detections and pictures, if anywhere.
+        thresholds: the model's, one for each class. With none, those with the best F1 are chosen, and the results
+            have them under "thresholds". A test split never chooses.
+    """
 
     def __init__(
-        self, dataset: Dataset, output_dir: Path | None = None, protocol: str = "", rendering: Rendering = AS_STORED
+        self,
+        dataset: Dataset,
+        output_dir: Path | None = None,
+        protocol: str = "",
+        rendering: Rendering = AS_STORED,
+        thresholds: Sequence[float] = (),
     ) -> None:
         self.dataset, self.output_dir, self.rendering = dataset, output_dir, rendering
+        self.thresholds = list(thresholds)
+        if dataset.split == "test" and not thresholds:
+            self.thresholds = [CONFIDENT for _ in dataset.classes]
         self.protocol = protocol or dataset.protocol
         self.scenes = {str(scene.image_id): scene for scene in dataset.scenes}
         if len(self.scenes) < len(dataset.scenes) or dataset.repeats_a_scene_name:
@@ -98,10 +109,21 @@ class SceneEvaluator(DatasetEvaluator):
             means = 100 * np.concatenate([recall[name] for name in sorted(recall)]).mean(axis=0)
             scores.extra |= {f"AR@{limit}": mean for limit, mean in zip(PROPOSAL_LIMITS, means.tolist())}
         logger.info("%s\n%s", self.dataset.name, scores.table())
+
+        judged = JudgedDetections(dataset, found, self.protocol)
+        tally = judged.tally(np.array(self.thresholds) if self.thresholds else judged.best_thresholds())
+        whose = "prediction's score thresholds" if self.thresholds else "the score thresholds with the best F1 here"
+        logger.info("At %s:\n%s", whose, tally.table())
         if self.output_dir:
-            self._write_reports(self.output_dir, dataset, scores, found)
+            report = EvaluationReport(dataset, found, scores, judged, tally, self.rendering)
+            report.save(self.output_dir, _sources(self.dataset))
+            logger.info("Scores, curves, sample detections and the worst scenes are in %s", self.output_dir)
+
         # Upright labels cannot judge an angle, so they must not choose the best checkpoint by it.
-        return (scores if dataset.oriented else replace(scores, oriented=None)).as_results()
+        results = (scores if dataset.oriented else replace(scores, oriented=None)).as_results()
+        if not self.thresholds:
+            results[THRESHOLDS_TASK] = dict(zip(dataset.classes, tally.thresholds.tolist()))
+        return results
 
     def _write_zips(self, folder: Path, found: dict[str, Detections]) -> list[Path]:
         """For DOTA's server."""
@@ -111,17 +133,3 @@ class SceneEvaluator(DatasetEvaluator):
             with saving(path, _sources(self.dataset)) as partial:
                 dota_results.write_zip(partial, task, self.dataset.classes, found)
         return paths
-
-    def _write_reports(self, folder: Path, dataset: Dataset, scores: Scores, found: dict[str, Detections]) -> None:
-        sources = _sources(self.dataset)
-        save_text(folder / "scores.json", json_text(scores.as_json(), indent=1), sources)
-        plot_precision_recall(scores, folder / "precision_recall.png", sources)
-        matrix = confusion_matrix(dataset, found, self.protocol, _SHOWN_SCORE)
-        plot_confusion(matrix, dataset.classes, _SHOWN_SCORE, folder / "confusion.png", sources)
-        pictures = []
-        for scene in dataset.sample(_SHOWN_SCENES):
-            confident = found[scene.name][found[scene.name].scores >= _SHOWN_SCORE]
-            pictures.append(draw_scene(scene, dataset.classes, self.rendering))
-            pictures.append(draw_scene(scene, dataset.classes, self.rendering, confident))
-        save_sheet(pictures, 2, folder / "detections.jpg", sources)
-        logger.info("Scores, curves and sample detections are in %s", folder)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
-from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
 from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
@@ -21,6 +20,7 @@ from efpn_d2.formats.synthetic import synthetic_scene
 from efpn_d2.images.finding import full_path
 from efpn_d2.inference.onnx_model import INPUTS, OnnxTileModel, import_extra, output_names
 from efpn_d2.modeling.inputs import as_detections, image_tensor
+from efpn_d2.modeling.refining.coder import polygon_bounds
 from efpn_d2.weights.run_folder import RunFolder
 from efpn_d2.weights.writing import describe_for_sharing, write_model
 
@@ -63,15 +63,20 @@ class TileGraph(nn.Module):
         # Detectron2's own inference would fix the number of proposals in the graph.
         rois = proposals.proposal_boxes.tensor
         padded = Boxes(torch.cat([rois.new_ones(1, 4), rois]))  # ONNX's GroupNorm cannot take an empty batch
-        if heads.oriented_head is not None:
-            *found, roi = heads.oriented_candidates(features, [padded], min_score)
-            return tuple(values[roi > 0] for values in found)
-        pooled = heads.box_pooler([features[name] for name in heads.box_in_features], [padded])
-        predictor = heads.box_predictor
-        logits, deltas = (output[1:] for output in predictor(heads.box_head(pooled)))
-        boxes = predictor.box2box_transform.apply_deltas(deltas, rois)
-        limits = min_score, predictor.test_nms_thresh, predictor.test_topk_per_image
-        found, _ = fast_rcnn_inference_single_image(boxes, logits.softmax(dim=1), (height, width), *limits)
+        if heads.refining_head is None:
+            pooled = heads.box_pooler([features[name] for name in heads.box_in_features], [padded])
+            predictor = heads.box_predictor
+            logits, deltas = (output[1:] for output in predictor(heads.box_head(pooled)))
+            boxes = predictor.box2box_transform.apply_deltas(deltas, rois)
+            scores = predictor.with_objectness(logits.softmax(dim=1), proposals.objectness_logits)
+        else:
+            objectness = torch.cat([rois.new_zeros(1), proposals.objectness_logits])
+            refined = heads.refine(features, [padded], objectness, min_score)
+            refined = refined.at(refined.roi > 0)
+            if heads.refining_head.oriented:
+                return refined.candidates(min_score)
+            boxes, scores = polygon_bounds(refined.polygons), refined.scores
+        found = heads.suppress_upright(boxes, scores, (height, width), min_score)
         return found.pred_boxes.tensor, found.scores, found.pred_classes
 
 

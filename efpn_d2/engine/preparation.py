@@ -13,21 +13,30 @@ from efpn_d2.core.settings import AUTO, flatten
 from efpn_d2.data.datasets import classes_in_data, evaluation_data, training_data, training_parts
 from efpn_d2.data.identity import count_shared_images
 from efpn_d2.data.scales import settle_scales
+from efpn_d2.data.schedule import steps_for
 from efpn_d2.engine.ranks import on_main_rank
 from efpn_d2.modeling.abilities import can_be_oriented
-from efpn_d2.weights.architecture import TRUNK_KEYS, match_trunk_and_weights
+from efpn_d2.weights.architecture import KEYS_FROM_WEIGHTS, match_trunk_and_weights
 
 logger = logging.getLogger(__name__)
 
 # An empty value asks for these to be worked out, so a trained model's own stands.
-FILLED_IN_KEYS = ("EFPN.BANDS", "EFPN.VALUE_RANGE", "EFPN.CROPS.ZOOM", "EFPN.TEST.SCALES")
+FILLED_IN_KEYS = (
+    "EFPN.BANDS",
+    "EFPN.VALUE_RANGE",
+    "EFPN.CROPS.ZOOM",
+    "EFPN.TEST.SCALES",
+    "EFPN.TEST.FITTED_SCALES",
+    "EFPN.TEST.THRESHOLDS",
+)
 
 
 def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: bool = False) -> CfgNode:
-    """A copy with the device, seed, trunk, classes, shape, scales and anchors settled. Faults in the data surface here.
+    """A copy with the device, seed, trunk, classes, shape, scales, schedule and anchors settled.
 
     What `cfg` leaves to be worked out is taken from `run`, the config of the run in its folder, if there is one.
     `users_samples` says that the user's own loader or mapper makes the training samples.
+    Faults in the data surface here.
     """
     cfg = thawed(cfg)
     settle_device(cfg, insisted=False)
@@ -37,7 +46,7 @@ def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: boo
     elif changes := on_main_rank(lambda: match_trunk_and_weights(cfg)):
         set_values(cfg, changes)
         logger.info(
-            "To suit the trunk to its weights: %s.", ", ".join(f"{key} {value}" for key, value in changes.items())
+            "To suit the model to its weights: %s.", ", ".join(f"{key} {value}" for key, value in changes.items())
         )
     if cfg.SEED < 0:
         cfg.SEED = on_main_rank(lambda: secrets.randbits(31))
@@ -48,6 +57,11 @@ def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: boo
     _settle_orientation(cfg, train, users_samples)
     if fitting_scales:
         logger.info("For objects of these sizes, scenes are read at scales %s.", cfg.EFPN.TEST.SCALES)
+    if cfg.SOLVER.MAX_ITER == 0:
+        cfg.SOLVER.MAX_ITER = steps_for(train, cfg.EFPN.SOLVER.BASE_STEPS)
+        logger.info(
+            "For this many objects, the schedule is %d steps. SOLVER.MAX_ITER sets another.", cfg.SOLVER.MAX_ITER
+        )
     if cfg.EFPN.CLUSTER_ANCHORS:
         from efpn_d2.anchors.fit import fit_anchors  # scikit-learn takes a second to import
 
@@ -73,7 +87,10 @@ def set_classes(cfg: CfgNode, classes: Sequence[str]) -> None:
 
 def _fit_to(cfg: CfgNode, train: Dataset) -> None:
     set_classes(cfg, train.classes)
-    cfg.EFPN.TEST.SCALES, cfg.EFPN.CROPS.ZOOM = settle_scales(cfg, train)
+    scales = settle_scales(cfg, train)
+    if not cfg.EFPN.TEST.SCALES:
+        cfg.EFPN.TEST.FITTED_SCALES = scales.test
+    cfg.EFPN.TEST.SCALES, cfg.EFPN.CROPS.ZOOM = scales
 
 
 def _settle_orientation(cfg: CfgNode, train: Dataset, users_samples: bool) -> None:
@@ -102,7 +119,7 @@ def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
     if cfg.EFPN.CLUSTER_ANCHORS:
         keys += ["MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS", "EFPN.CLUSTER_ANCHORS"]
     if cfg.MODEL.WEIGHTS and cfg.MODEL.WEIGHTS == run.MODEL.WEIGHTS:
-        keys += TRUNK_KEYS
+        keys += KEYS_FROM_WEIGHTS
     if not cfg.EFPN.CLASSES and set(map(class_key, classes_in_data(cfg))) <= set(map(class_key, run.EFPN.CLASSES)):
         keys.append("EFPN.CLASSES")
     set_values(cfg, {key: stored[key] for key in keys})

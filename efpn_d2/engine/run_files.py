@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -32,13 +33,16 @@ def begin(folder: RunFolder, cfg: CfgNode, first_step: int) -> None:
     # The steps from here on are about to be taken again.
     kept = [record for record in _metrics(folder) if record["iteration"] < first_step]
     write_text(folder.path / METRICS_FILE, "".join(json.dumps(record) + "\n" for record in kept))
-    _save_config(folder, cfg)
+    save_config(folder, cfg)
+    logger.debug("Config:\n%s", cfg.dump())
+
+
+def model_path(folder: RunFolder) -> Path:
+    return spare_path(folder.path / MODEL_FILE, OF_THE_RUN)
 
 
 def finish(folder: RunFolder, cfg: CfgNode, weights: Mapping[str, Tensor]) -> None:
-    path = spare_path(folder.path / MODEL_FILE, OF_THE_RUN)
-    write_model(path, cfg, weights, OF_THE_RUN)
-    logger.info("The trained model is %s", path)
+    write_model(model_path(folder), cfg, weights, OF_THE_RUN)
 
 
 def save_loss_plot(folder: RunFolder) -> None:
@@ -46,7 +50,7 @@ def save_loss_plot(folder: RunFolder) -> None:
         plot_losses(records, spare_path(folder.path / LOSS_PLOT, OF_THE_RUN), OF_THE_RUN)
 
 
-def _save_config(folder: RunFolder, cfg: CfgNode) -> None:
+def save_config(folder: RunFolder, cfg: CfgNode) -> None:
     usual, checkpoint = folder.path / CONFIG_FILE, folder.latest_checkpoint()
     unrecorded = checkpoint and usual.is_file() and why_protected(usual, OF_THE_RUN)
     # Release 0.2 wrote no receipt for it, but kept the same text in the checkpoint.
@@ -56,7 +60,6 @@ def _save_config(folder: RunFolder, cfg: CfgNode) -> None:
     save_text(path, cfg.dump(), OF_THE_RUN)
     if path != usual:
         logger.info("%s is yours, so the run's full config is in %s", usual, path)
-    logger.debug("Config:\n%s", cfg.dump())
 
 
 def _metrics(folder: RunFolder) -> list[dict[str, Any]]:

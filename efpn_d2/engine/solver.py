@@ -40,12 +40,15 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
 class WeightAverage:
     """An exponential moving average of the trainable weights, with a short memory while they are young.
 
+    It includes the statistics of BatchNorm, whose own memory is only a few small batches long.
+
     PyTorch's AveragedModel also copies and revisits every frozen weight and buffer, and takes 2.5 times as long.
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.decay = decay
-        self.live = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad and decay}
+        trainable = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+        self.live = trainable | batch_statistics(model) if decay else {}
         self.averages = {name: value.clone() for name, value in self.live.items()}
 
     def update(self, step: int) -> None:
@@ -57,7 +60,14 @@ class WeightAverage:
         return {"live": self.live, "averages": self.averages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, value in state["live"].items():
-            if name in self.live:
-                self.live[name].copy_(value)
-                self.averages[name].copy_(state["averages"][name])
+        for name, live in self.live.items():
+            # Release 0.3 did not average the statistics, and the model has just been given the stored ones.
+            live.copy_(state["live"].get(name, live))
+            self.averages[name].copy_(state["averages"].get(name, live))
+
+
+def batch_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """The running means and variances that training changes, by their names in the model's state."""
+    norms = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d))
+    buffers = (pair for name, layer in norms for pair in layer.named_buffers(prefix=name))
+    return {name: value for name, value in buffers if value.is_floating_point()}

@@ -26,12 +26,12 @@ from efpn_d2.data.registry import in_catalog
 from efpn_d2.data.samples import Mapper
 from efpn_d2.engine import run_files
 from efpn_d2.engine.checkpointer import RunCheckpointer
-from efpn_d2.engine.evaluator import SceneEvaluator, report_folder
+from efpn_d2.engine.evaluator import THRESHOLDS_TASK, SceneEvaluator, report_folder
 from efpn_d2.engine.hooks import Evaluate, KeepBest, SaveAndStop, ShowProgress, WriteMetrics
 from efpn_d2.engine.preparation import complete_config, complete_for_testing
 from efpn_d2.engine.ranks import on_main_rank
 from efpn_d2.engine.resuming import read_latest_checkpoint, refuse_another_experiment, restore_at_step
-from efpn_d2.engine.solver import WeightAverage, build_optimizer
+from efpn_d2.engine.solver import WeightAverage, batch_statistics, build_optimizer
 from efpn_d2.engine.step import DivergedError, TrainStep
 from efpn_d2.engine.testing import SceneModel, evaluate_scenes, scene_batches
 from efpn_d2.images.bands import Rendering
@@ -114,9 +114,12 @@ class Trainer(DefaultTrainer):
     def resume_or_load(self, resume: bool = True) -> None:
         """Continue from the folder's last checkpoint, or else start from MODEL.WEIGHTS."""
         checkpoint, self._checkpoint = self._checkpoint, None
+        self._set_thresholds([])  # any in the config are those of other weights
         if resume and checkpoint:
             refuse_another_experiment(checkpoint, self.cfg, self._scene_digests)
             self.checkpointer.restore(checkpoint)
+            if checkpoint.config and self.start_iter == self.max_iter:
+                self._set_thresholds(checkpoint.config.EFPN.TEST.THRESHOLDS)
             logger.info("Resuming from %s at step %d.", checkpoint.source, self.start_iter)
         elif not self.steps_taken:
             on_main_rank(self.folder.refuse_if_used)
@@ -148,8 +151,11 @@ class Trainer(DefaultTrainer):
                 raise
             if comm.is_main_process():
                 run_files.save_loss_plot(self.folder)
-                if self.hooks_of_type(hooks.BestCheckpointer):  # its best may date from the final evaluation
-                    self.checkpointer.save("model_final", iteration=self.max_iter - 1)
+                # The thresholds date from the final evaluation, and so may the best of a BestCheckpointer.
+                if self.cfg.DATASETS.TEST:
+                    self.save_checkpoint()
+                    run_files.save_config(self.folder, self.cfg)
+                logger.info("The trained model is %s", run_files.model_path(self.folder))
         return self._last_eval_results
 
     def run_step(self) -> None:
@@ -166,12 +172,17 @@ class Trainer(DefaultTrainer):
         return self.network.state_dict() | self.average.averages
 
     def evaluate(self) -> dict[str, Any]:
-        """Score the current weights on DATASETS.TEST."""
+        """Score the current weights on DATASETS.TEST, and choose their score thresholds there."""
         if self.cfg.DATASETS.TEST:
+            self._set_thresholds([])
             model = copy_sharing_weights(self.network)
-            model.load_state_dict(self.weights(), assign=True)
+            weights = self.weights()
+            # Each rank has statistics of its own, and it is the main one's that are saved.
+            shared = on_main_rank(lambda: {name: weights[name].cpu() for name in batch_statistics(self.network)})
+            model.load_state_dict(weights | {name: shared[name].to(weights[name]) for name in shared}, assign=True)
             with reading_once(self._datasets):
                 self._last_eval_results = self.test(self.cfg, model)
+            self._set_thresholds(_chosen_thresholds(self.cfg, self._last_eval_results))
         return self._last_eval_results
 
     def save_checkpoint(self) -> None:
@@ -268,7 +279,8 @@ class Trainer(DefaultTrainer):
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
         dataset = evaluation_dataset(complete_for_testing(cfg), dataset_name)
         rendering = Rendering.from_config(flatten(cfg))
-        return SceneEvaluator(dataset, report_folder(cfg, dataset), cfg.EFPN.TEST.PROTOCOL, rendering)
+        folder, test = report_folder(cfg, dataset), cfg.EFPN.TEST
+        return SceneEvaluator(dataset, folder, test.PROTOCOL, rendering, test.THRESHOLDS)
 
     @classmethod
     def test(
@@ -289,6 +301,9 @@ class Trainer(DefaultTrainer):
                     results[name] = evaluate_scenes(scene_model, cls.build_test_loader(cfg, name), evaluator, name)
         return next(iter(results.values())) if len(results) == 1 else results
 
+    def _set_thresholds(self, thresholds: list[float]) -> None:
+        self.cfg.EFPN.TEST["THRESHOLDS"] = thresholds  # by key, which a frozen config allows
+
     def _load_initial_weights(self) -> None:
         model = self.cfg.MODEL
         if model.WEIGHTS:
@@ -307,3 +322,10 @@ class Trainer(DefaultTrainer):
             with suppress(UserError):  # the disk may be what failed
                 self.save_checkpoint()
                 logger.warning("Saved after step %d. Put the error right, and add --resume.", self.steps_taken)
+
+
+def _chosen_thresholds(cfg: CfgNode, results: dict[str, Any]) -> list[float]:
+    """Those of the first test set that chose any. `results` are as `Trainer.test` gives them."""
+    by_dataset = [results] if len(cfg.DATASETS.TEST) == 1 else results.values()
+    chosen = (own[THRESHOLDS_TASK] for own in by_dataset if THRESHOLDS_TASK in own)
+    return list(next(chosen, {}).values())

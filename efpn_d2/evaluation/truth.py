@@ -9,7 +9,7 @@ from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.scene import CROWD, CUT, PLAIN, Labels
 from efpn_d2.core.shapes import Shapes
-from efpn_d2.evaluation.average_precision import inside_crowds, nearest_objects
+from efpn_d2.evaluation.average_precision import first_claims, inside_crowds, nearest_objects
 from efpn_d2.evaluation.protocols import PROTOCOLS
 
 _INCLUSIVE = np.array([0, 0, 1, 1])  # for upright boxes, VOC counts both end pixels
@@ -63,3 +63,19 @@ def gather_detections(dataset: Dataset, found: Mapping[str, Detections]) -> tupl
     """The scene of each detection, and the detections, scene by scene."""
     parts = [found.get(scene.name, Detections()) for scene in dataset.scenes]
     return np.repeat(np.arange(len(parts)), [len(part) for part in parts]), Detections.join(parts)
+
+
+class Verdicts(NamedTuple):
+    """For each detection: the object that it overlaps or -1, and whether it is a hit, a false alarm or neither."""
+
+    nearest: np.ndarray
+    hit: np.ndarray
+    false_alarm: np.ndarray
+
+
+def judge(truth: Truth, found: Detections, groups: np.ndarray, truth_groups: np.ndarray) -> Verdicts:
+    """`found` are best first. One of an object that is not counted, or inside a crowd, is neither right nor wrong."""
+    nearest, _, in_crowd = truth.match(found, groups, truth_groups)
+    first = first_claims(nearest)
+    judged = ((nearest < 0) | truth.counted[nearest]) & (first | ~in_crowd)
+    return Verdicts(nearest, first & judged, ~first & judged)

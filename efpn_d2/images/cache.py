@@ -1,4 +1,4 @@
-"""Tiled copies of large PNG and JPEG scenes, so that training can read one tile without decoding the rest."""
+"""Reading one window of a PNG or JPEG scene without decoding it all again: from memory, or from a tiled copy."""
 
 import hashlib
 import os
@@ -10,16 +10,39 @@ from efpn_d2.core.errors import UserError, WriteError
 from efpn_d2.core.files import atomic_path, make_folder
 from efpn_d2.images.bands import AS_STORED, Rendering
 from efpn_d2.images.opening import open_image
-from efpn_d2.images.source import ImageSource
+from efpn_d2.images.source import ArrayImage, ImageSource
 
 _CACHE_VERSION = 2
 _WORTH_CACHING = 2048 * 2048
 _BLOCK = 256
+_BYTES_IN_MEMORY = 512 << 20  # in each loader worker
 
 
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("EFPN_CACHE") or home / "efpn_d2")
+
+
+class SceneImages:
+    """Opens scenes for training, which comes back to each many times. It keeps small ones decoded while it has room."""
+
+    def __init__(self, rendering: Rendering = AS_STORED, room: int = _BYTES_IN_MEMORY) -> None:
+        self.rendering, self.room = rendering, room
+        self.decoded: dict[Path, ArrayImage] = {}
+
+    def open(self, path: Path) -> ImageSource:
+        if path in self.decoded:
+            return self.decoded[path]
+        image = open_for_random_access(path, self.rendering)
+        if not image.sequential:
+            return image
+        # Kept or not, it is read the same way: a sample must not depend on which came before it.
+        with image:
+            decoded = ArrayImage(image.read((0, 0, image.width, image.height), (image.width, image.height)))
+        if decoded.pixels.nbytes <= self.room:
+            self.room -= decoded.pixels.nbytes
+            self.decoded[path] = decoded
+        return decoded
 
 
 def open_for_random_access(path: Path, rendering: Rendering = AS_STORED) -> ImageSource:

@@ -13,7 +13,7 @@ from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.files import make_folder
 from efpn_d2.images.source import ImageSource
-from efpn_d2.inference.detector import CONFIDENT, ImageDetector
+from efpn_d2.inference.detector import ImageDetector
 from efpn_d2.inference.prediction import Prediction, require_place_on_earth
 from efpn_d2.inference.result_files import WHOLE_JOB_FORMATS, ResultFiles
 from efpn_d2.inference.scenes import OnProgress
@@ -67,16 +67,13 @@ class PredictionJob:
         finally:
             self._save_job_results(outcome)
         if self.ranks.own == 0:
-            header = ("class", f"scoring at least {self._shown_score}")
-            logger.info("%s", format_table(header, outcome.counts.most_common()))
+            thresholds = dict(zip(self.detector.classes, self.detector.thresholds))
+            rows = [(name, count, f"{thresholds[name]:.3g}") for name, count in outcome.counts.most_common()]
+            logger.info("%s", format_table(("class", "found", "scoring at least"), rows))
             logger.info("Results for %d of %d images are in %s", len(images) - len(outcome.failed), len(images), folder)
         self.ranks.all_gather(None)  # a rank that fails now must not have the first one stopped as it writes
         if outcome.failed:
             raise UserError(f"{len(outcome.failed)} of {len(images)} images failed: {', '.join(outcome.failed)}")
-
-    @property
-    def _shown_score(self) -> float:
-        return CONFIDENT if self.detector.score is None else self.detector.score
 
     def _predict_all(self, share: Sequence[Path], outcome: _Outcome) -> None:
         next_rewrite = 0.0
@@ -89,7 +86,7 @@ class PredictionJob:
                     logger.error("%s", error)
                     outcome.failed.append(str(path))
                 else:
-                    outcome.counts.update(found[found.scores >= self._shown_score].counts())
+                    outcome.counts.update(found[found.reach(self.detector.thresholds)].counts())
                     if self.files.format in WHOLE_JOB_FORMATS:
                         outcome.found[path] = Detections(
                             found.polygons, found.scores, found.classes, oriented=found.oriented
@@ -107,7 +104,7 @@ class PredictionJob:
             found = self.detector.detect(image, path, on_progress)
             self.files.save_image_results(path, found)
             if self.files.preview:
-                shown = found[found.scores >= self._shown_score]
+                shown = found[found.reach(self.detector.thresholds)]
                 title = self.files.file_names[path]
                 picture = draw(image, shown.polygons, shown.classes, found.class_names, title, _PREVIEW_SIDE)
                 self.files.save_preview(path, picture)

@@ -19,7 +19,14 @@ INPUTS = ("image", "min_score")
 MIN_SCORE_KEY = "MODEL.ROI_HEADS.SCORE_THRESH_TEST"
 _ORIENTED_NMS_KEY = "MODEL.AERIAL_HEADS.ORIENTED_NMS_THRESH_TEST"
 _FIXED_IN_THE_GRAPH = ("MODEL.", "TEST.DETECTIONS_PER_IMAGE", "EFPN.PRECISION")
-_NEWER_KEYS: dict[str, Any] = {"EFPN.VALUE_RANGE": [], "EFPN.ORIENTED": False}  # which older exports lack
+# Older exports lack these.
+_NEWER_KEYS: dict[str, Any] = {
+    "EFPN.VALUE_RANGE": [],
+    "EFPN.ORIENTED": False,
+    "EFPN.TEST.DISCOUNT_PARTS": False,
+    "EFPN.TEST.FITTED_SCALES": [],
+    "EFPN.TEST.THRESHOLDS": [],
+}
 
 
 def output_names(oriented: bool) -> tuple[str, ...]:

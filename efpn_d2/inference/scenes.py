@@ -13,12 +13,14 @@ import numpy as np
 from efpn_d2.core.affine import Flips
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.geometry import area, bounds, corners
+from efpn_d2.core.geometry import area, bounds, corners, sides
 from efpn_d2.core.polygons import long_side_first
 from efpn_d2.images.source import ImageSource
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.tiling.grid import Tile
 from efpn_d2.tiling.merging import merge
+from efpn_d2.tiling.parts import discount_parts
+from efpn_d2.tiling.size_ranges import SizeRange
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ class SceneResult(NamedTuple):
 class _Sightings:
     """What the tiles have shown so far, in the scene's pixels. A tile is listed once for each way it was laid."""
 
+    size_ranges: dict[float, SizeRange]
+    resampling: tuple[float, float]
     tiles: list[Tile] = field(default_factory=list)
     found: list[Detections] = field(default_factory=list)
     proposals: list[np.ndarray] = field(default_factory=list)
@@ -64,7 +68,8 @@ class _Sightings:
             polygons = polygons[:, [1, 0, 3, 2]]  # clockwise again
         found = replace(result.detections, polygons=polygons)
         self.tiles.append(tile)
-        self.found.append(found[area(found.boxes) > 0])
+        boxes, sizes = found.boxes, self.size_ranges.get(tile.scale, SizeRange())
+        self.found.append(found[(area(boxes) > 0) & sizes.holds((sides(boxes) * self.resampling).max(axis=1))])
         if keep_proposals and not flips and result.proposals is not None:
             self.proposals.append(bounds(to_scene(corners(result.proposals))))
 
@@ -86,7 +91,8 @@ class SceneDetector:
     ) -> SceneResult:
         """`resampling` multiplies every scale, across and down. `on_progress` gets the tiles done, and their total."""
         pending = self._plan(image, resampling)
-        sightings, done, total, overfull = _Sightings(), 0, len(pending), 0
+        sightings = _Sightings(self.settings.size_ranges, resampling)
+        done, total, overfull = 0, len(pending), 0
         while pending:
             smaller: list[Tile] = []
             for passed, tiles, pixels in self._read_ahead(image, pending):
@@ -109,6 +115,8 @@ class SceneDetector:
                 overfull,
             )
         found = merge(sightings.tiles, sightings.found, image.width, image.height)
+        if self.settings.discount_parts:
+            found = discount_parts(found)
         if found.oriented or self.settings.oriented:  # the second, in case no tile held any data
             found = replace(found, polygons=long_side_first(found.polygons), oriented=True)
         return SceneResult(found, sightings.proposals)

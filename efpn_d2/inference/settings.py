@@ -1,12 +1,13 @@
 """What the scene path needs to know of a model. Every model file can give it, with or without Detectron2."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.settings import Rule, Settings, all_numbers, at_least, between, check
 from efpn_d2.images.bands import Rendering
 from efpn_d2.tiling.grid import Tiling
+from efpn_d2.tiling.size_ranges import SizeRange, size_ranges
 
 # However crowded a tile is, our proposal generators keep no more than this many anchors of one level.
 MOST_PROPOSALS = 30_000
@@ -26,6 +27,9 @@ class ModelSettings:
     rendering: Rendering = Rendering()
     capacity: float = math.inf
     oriented: bool = False
+    size_ranges: dict[float, SizeRange] = field(default_factory=dict)  # a scale that has none answers for every size
+    thresholds: tuple[float, ...] = ()  # for each class, if any were chosen
+    discount_parts: bool = False
 
     @classmethod
     def from_config(cls, keys: Settings) -> "ModelSettings":
@@ -33,6 +37,8 @@ class ModelSettings:
         check_prediction_keys(keys)
         if not keys["EFPN.TEST.SCALES"]:
             raise UserError("EFPN.TEST.SCALES is empty. Give at least one scale, or leave the model's own.")
+        if len(keys["EFPN.TEST.THRESHOLDS"]) not in (0, len(keys["EFPN.CLASSES"])):
+            raise UserError(f"EFPN.TEST.THRESHOLDS needs a score for each of {', '.join(keys['EFPN.CLASSES'])}.")
         return cls(
             tuple(keys["EFPN.CLASSES"]),
             Tiling(
@@ -46,7 +52,17 @@ class ModelSettings:
             Rendering.from_config(keys),
             _capacity(keys),
             keys["EFPN.ORIENTED"] is True,
+            configured_size_ranges(keys),
+            tuple(keys["EFPN.TEST.THRESHOLDS"]),
+            keys["EFPN.TEST.DISCOUNT_PARTS"],
         )
+
+
+def configured_size_ranges(keys: Settings) -> dict[float, SizeRange]:
+    """Only fitted scales share the sizes out. With the user's own, any scale may be the one that suits an object."""
+    scales = keys["EFPN.TEST.SCALES"]
+    fitted = set(scales) == set(keys["EFPN.TEST.FITTED_SCALES"])
+    return size_ranges(scales, keys["EFPN.CROPS.SIZE"]) if fitted and keys["EFPN.CROPS.SIZE"] else {}
 
 
 def check_prediction_keys(keys: Settings) -> None:
@@ -63,6 +79,10 @@ def check_prediction_keys(keys: Settings) -> None:
         "EFPN.TILES.OVERLAP": between(0, keys["EFPN.TILES.SIZE"] * 9 // 10),
         "EFPN.TEST.SCALES": Rule(
             "numbers above 0 and up to 16", lambda scales: all_numbers(scales) and max(scales, default=0) <= 16
+        ),
+        "EFPN.TEST.FITTED_SCALES": Rule("numbers above 0", all_numbers),
+        "EFPN.TEST.THRESHOLDS": Rule(
+            "scores from 0 to 1", lambda scores: all_numbers(scores, -math.inf) and all(0 <= s <= 1 for s in scores)
         ),
         "EFPN.TEST.BATCH": at_least(0),
         "INPUT.MIN_SIZE_TEST": between(0, 8192),

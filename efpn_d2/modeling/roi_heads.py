@@ -8,22 +8,24 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import (
     ROI_BOX_HEAD_REGISTRY,
     ROI_HEADS_REGISTRY,
-    FastRCNNOutputLayers,
     StandardROIHeads,
 )
 from detectron2.modeling.poolers import convert_boxes_to_pooler_format
 from detectron2.modeling.proposal_generator.proposal_utils import add_ground_truth_to_proposals
+from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
 from detectron2.structures import Boxes, ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
 from efpn_d2.core.errors import UserError
+from efpn_d2.modeling.box_outputs import BoxOutputs
 from efpn_d2.modeling.fast.pooler import AlignedPooler
 from efpn_d2.modeling.inputs import as_detections
 from efpn_d2.modeling.layers import group_norm
 from efpn_d2.modeling.matching import image_of_each, match, split_ignored, without_classes
-from efpn_d2.modeling.oriented.head import Candidates, OrientedHead
+from efpn_d2.modeling.refining.coder import polygon_bounds
+from efpn_d2.modeling.refining.head import Refined, RefiningHead
 from efpn_d2.tiling.suppression import suppress
 
 _UNLABELLED_OBJECT_SCORE = 0.5
@@ -54,34 +56,30 @@ class GroupNormBoxHead(nn.Module):
         return self.layers(pooled.permute(0, 2, 3, 1).flatten(1))  # the pooler's own memory order
 
 
-class FullPrecisionOutputs(FastRCNNOutputLayers):
-    """Scores and box deltas in fp32: in bf16, scores tie and large boxes jitter."""
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float())
-
-
 @ROI_HEADS_REGISTRY.register()
 class AerialROIHeads(StandardROIHeads):
     """StandardROIHeads with RoI levels for small objects. A true box of class -1 is a region to ignore.
 
     Args:
-        oriented_head: turns the RoIs into rectangles at any angle. Detections then have `pred_polygons`, (N, 4, 2),
-            and targets may have `gt_polygons` with `gt_oriented`, which is False where a label only bounds its object.
+        refining_head: pools and scores each RoI once more, after a first guess at its object. If it is oriented,
+            detections have `pred_polygons`, (N, 4, 2), and targets may have `gt_polygons` with `gt_oriented`, which
+            is False where a label only bounds its object.
+        oriented_nms_thresh: the oriented IoU above which two detections of a class are one object.
     """
 
     @configurable
-    def __init__(self, *, oriented_head: OrientedHead | None = None, **standard_arguments: Any) -> None:
+    def __init__(
+        self, *, refining_head: RefiningHead | None = None, oriented_nms_thresh: float = 0.2, **standard_arguments: Any
+    ) -> None:
         super().__init__(**standard_arguments)
-        self.oriented_head = oriented_head
+        self.refining_head, self.oriented_nms_thresh = refining_head, oriented_nms_thresh
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        parts = super().from_config(cfg, input_shape)
-        if cfg.EFPN.ORIENTED is True:
-            parts["oriented_head"] = OrientedHead(cfg, input_shape)
-        return parts
+        parts, ours = super().from_config(cfg, input_shape), cfg.MODEL.AERIAL_HEADS
+        if ours.REFINE or cfg.EFPN.ORIENTED is True:
+            parts["refining_head"] = RefiningHead(cfg, input_shape)
+        return parts | {"oriented_nms_thresh": ours.ORIENTED_NMS_THRESH_TEST}
 
     def forward(
         self,
@@ -90,12 +88,12 @@ class AerialROIHeads(StandardROIHeads):
         proposals: list[Instances],
         targets: list[Instances] | None = None,
     ) -> tuple[list[Instances], dict[str, Tensor]]:
-        if self.oriented_head is None:
+        if self.refining_head is None:
             return super().forward(images, features, proposals, targets)
         if self.training:
             assert targets is not None
             return proposals, self.losses(features, proposals, targets)
-        return self._detect_oriented(features, proposals), {}
+        return self._detect_refined(features, proposals), {}
 
     @classmethod
     def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
@@ -109,7 +107,7 @@ class AerialROIHeads(StandardROIHeads):
             sampling_ratio=node.POOLER_SAMPLING_RATIO,
             canonical_size=cfg.MODEL.AERIAL_HEADS.ROI_CANONICAL_SIZE,
         )
-        parts["box_predictor"] = FullPrecisionOutputs(cfg, parts["box_head"].output_shape)
+        parts["box_predictor"] = BoxOutputs(cfg, parts["box_head"].output_shape)
         return parts
 
     @torch.no_grad()
@@ -152,32 +150,48 @@ class AerialROIHeads(StandardROIHeads):
         logits, deltas = self.box_predictor(roi_features)
         logits = without_classes(logits, labelled, image_of_each(sampled, logits.device))
         losses = self.box_predictor.losses((logits, deltas), sampled)
-        if self.oriented_head is not None:
-            losses |= self.oriented_head.losses(levels, sampled, roi_features, targets, labelled)
+        if self.refining_head is not None:
+            losses |= self.refining_head.losses(levels, sampled, roi_features, targets, labelled)
         return losses
 
-    def oriented_candidates(
-        self, features: dict[str, Tensor], boxes: list[Boxes], min_score: Tensor | float
-    ) -> Candidates:
-        """An oriented model's detections before suppression, from each image's upright RoIs."""
-        assert self.oriented_head is not None
+    def refine(
+        self, features: dict[str, Tensor], boxes: list[Boxes], objectness_logits: Tensor, min_score: Tensor | float
+    ) -> Refined:
+        """Both heads on each image's upright RoIs, before any suppression."""
+        assert self.refining_head is not None
         levels = self._levels(features)
         roi_features = self.box_head(self.box_pooler(levels, boxes))
         logits, _ = self.box_predictor(roi_features)
         rois = convert_boxes_to_pooler_format(boxes)
-        return self.oriented_head(levels, rois, roi_features, logits.softmax(dim=1), min_score)
+        refined = self.refining_head(levels, rois, roi_features, logits.softmax(dim=1), min_score)
+        scores = self.box_predictor.with_objectness(refined.scores, objectness_logits[refined.roi])
+        return refined._replace(scores=scores)
 
-    def _detect_oriented(self, features: dict[str, Tensor], proposals: list[Instances]) -> list[Instances]:
-        assert self.oriented_head is not None
-        boxes, predictor = [rois.proposal_boxes for rois in proposals], self.box_predictor
-        candidates = self.oriented_candidates(features, boxes, predictor.test_score_thresh)
-        image = image_of_each(proposals, candidates.roi.device)[candidates.roi]
-        results = []
-        for index, rois in enumerate(proposals):
-            found = candidates.as_instances(rois.image_size)[image == index]
-            keep = suppress(as_detections(found), self.oriented_head.nms_thresh, predictor.test_topk_per_image)
-            results.append(found[torch.from_numpy(keep).to(image.device)])
-        return results
+    def suppress_upright(
+        self, boxes: Tensor, scores: Tensor, size: tuple[int, int], min_score: Tensor | float
+    ) -> Instances:
+        """One image's detections, from its (R, 4) boxes and (R, classes + 1) scores."""
+        limits = self.box_predictor.test_nms_thresh, self.box_predictor.test_topk_per_image
+        return fast_rcnn_inference_single_image(boxes, scores, size, min_score, *limits)[0]
+
+    def _detect_refined(self, features: dict[str, Tensor], proposals: list[Instances]) -> list[Instances]:
+        assert self.refining_head is not None
+        boxes, min_score = [rois.proposal_boxes for rois in proposals], self.box_predictor.test_score_thresh
+        refined = self.refine(features, boxes, torch.cat([rois.objectness_logits for rois in proposals]), min_score)
+        image = image_of_each(proposals, refined.roi.device)[refined.roi]
+        by_image = [(refined.at(image == index), rois.image_size) for index, rois in enumerate(proposals)]
+        if self.refining_head.oriented:
+            return [self._suppress_oriented(own, size) for own, size in by_image]
+        return [
+            self.suppress_upright(polygon_bounds(own.polygons), own.scores, size, min_score) for own, size in by_image
+        ]
+
+    def _suppress_oriented(self, refined: Refined, size: tuple[int, int]) -> Instances:
+        polygons, scores, classes = refined.candidates(self.box_predictor.test_score_thresh)
+        shapes = {"pred_boxes": Boxes(polygon_bounds(polygons)), "pred_polygons": polygons}
+        found = Instances(size, scores=scores, pred_classes=classes, **shapes)
+        keep = suppress(as_detections(found), self.oriented_nms_thresh, self.box_predictor.test_topk_per_image)
+        return found[torch.from_numpy(keep).to(scores.device)]
 
     def _levels(self, features: dict[str, Tensor]) -> list[Tensor]:
         return [features[name] for name in self.box_in_features]
@@ -186,7 +200,8 @@ class AerialROIHeads(StandardROIHeads):
         self, features: dict[str, Tensor], proposals: list[Instances], labelled: Tensor
     ) -> list[Tensor]:
         """For each image, the boxes of the proposals that look like a class which its dataset does not label."""
-        scores = self.box_predictor.predict_probs(self._predict(features, proposals), proposals)
+        logits, _ = self._predict(features, proposals)
+        scores = logits.softmax(dim=1).split([len(rois) for rois in proposals])
         return [
             rois.proposal_boxes.tensor[(own_scores[:, :-1] * ~own).amax(dim=1) > _UNLABELLED_OBJECT_SCORE]
             for rois, own_scores, own in zip(proposals, scores, labelled)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
 from detectron2.structures import ImageList, Instances
@@ -14,32 +14,54 @@ from efpn_d2.core.errors import UserError
 from efpn_d2.modeling.fast.cells import CellTable
 from efpn_d2.modeling.proposals import SampledRPN
 
+_HARD_POOL = 4  # times the anchors in an image's loss. Many of the highest are objects, or too near one to count.
+
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
 class AerialRPN(SampledRPN):
     """Has the weights and the losses of the stock RPN, and does less work for them.
 
     The head runs over the whole pyramid without gradients, and again with them at the sampled anchors.
+
+    Args:
+        hard_negatives: up to half of the background anchors in the loss are among those that it rates highest.
     """
+
+    @configurable
+    def __init__(self, *, hard_negatives: bool = False, **rpn_arguments: Any) -> None:
+        super().__init__(**rpn_arguments)
+        self.hard_negatives = hard_negatives
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         if cfg.MODEL.RPN.HEAD_NAME != "StandardRPNHead" or len(cfg.MODEL.RPN.CONV_DIMS) != 1:
             raise UserError("AerialRPN needs StandardRPNHead with one convolution. For other heads use RPN.")
-        return super().from_config(cfg, input_shape)
+        return super().from_config(cfg, input_shape) | {"hard_negatives": cfg.MODEL.AERIAL_HEADS.HARD_NEGATIVES}
 
     def forward(
         self, images: ImageList, features: dict[str, Tensor], gt_instances: list[Instances] | None = None
     ) -> tuple[list[Instances], dict[str, Tensor]]:
         levels = [features[name] for name in self.in_features]
         anchors = [boxes.tensor for boxes in self.anchor_generator(levels)]
-        # The losses go first: autocast would otherwise cache weights that carry no gradient.
-        losses = self._losses(levels, torch.cat(anchors), gt_instances) if self.training and gt_instances else {}
-        return self._propose(levels, anchors, images.image_sizes), losses
+        with torch.no_grad():
+            logits, deltas = self.rpn_head(levels)
+        torch.clear_autocast_cache()  # it now holds copies of the weights that carry no gradient
+        losses = {}
+        if self.training and gt_instances:
+            hardest = self._rated_highest(logits) if self.hard_negatives else None
+            losses = self._losses(levels, torch.cat(anchors), gt_instances, hardest)
+        return self._propose(anchors, logits, deltas, images.image_sizes), losses
+
+    def _rated_highest(self, logit_maps: list[Tensor]) -> Tensor:
+        """An (images, anchors) mask. Anchors drawn at random are nearly all plain ground, which teaches little."""
+        logits = torch.cat([level.permute(0, 2, 3, 1).flatten(1) for level in logit_maps], dim=1).float()
+        top = logits.topk(min(_HARD_POOL * self.batch_size_per_image, logits.shape[1]), sorted=False).indices
+        return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, top, True)
 
     @torch.no_grad()
-    def _propose(self, levels: list[Tensor], anchors: list[Tensor], sizes: list[tuple[int, int]]) -> list[Instances]:
-        all_logits, all_deltas = self.rpn_head(levels)
+    def _propose(
+        self, anchors: list[Tensor], all_logits: list[Tensor], all_deltas: list[Tensor], sizes: list[tuple[int, int]]
+    ) -> list[Instances]:
         proposals = []
         for image, size in enumerate(sizes):
             best = []
@@ -51,8 +73,10 @@ class AerialRPN(SampledRPN):
             proposals.append(self.choose(best, size))
         return proposals
 
-    def _losses(self, levels: list[Tensor], anchors: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
-        samples = self.sample([anchors] * len(targets), targets)
+    def _losses(
+        self, levels: list[Tensor], anchors: Tensor, targets: list[Instances], hardest: Tensor | None
+    ) -> dict[str, Tensor]:
+        samples = self.sample([anchors] * len(targets), targets, favoured=hardest)
         head = self.rpn_head
         per_cell = head.objectness_logits.out_channels
         patches = CellTable(levels).neighbourhoods(samples.image, samples.position // per_cell)

@@ -4,7 +4,7 @@ import colorsys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 
 _SHEET_CELL = 800
 _FONT_SIZE = 14
+
+
+class Layer(NamedTuple):
+    """(N, 4, 2) outlines of one colour, and what the key calls them."""
+
+    polygons: np.ndarray
+    name: str
+    color: str
 
 
 def class_color(index: int) -> str:
@@ -49,16 +57,18 @@ def figure(path: Path, width: float, height: float, sources: Sources = ()) -> It
 def draw(
     image: ImageSource, polygons: np.ndarray, classes: np.ndarray, names: Sequence[str], title: str, side: int
 ) -> Image.Image:
+    """`draw_layers`, with a layer for each class."""
+    return draw_layers(image, _by_class(polygons, classes, names), title, side)
+
+
+def draw_layers(image: ImageSource, layers: Sequence[Layer], title: str, side: int) -> Image.Image:
     """The image, at most `side` pixels long, with outlines and a key. Text on each box would hide a crowd."""
     picture = Image.fromarray(image.overview(side))
     pen = ImageDraw.Draw(picture)
-    for polygon, label in zip((polygons * (picture.width / image.width)).tolist(), classes.tolist()):
-        pen.line([*map(tuple, polygon), tuple(polygon[0])], class_color(label), width=2)
-    labels, counts = np.unique(classes, return_counts=True)
-    key = [
-        (title, "white"),
-        *((f"{count} {names[label]}", class_color(label)) for label, count in zip(labels, counts)),
-    ]
+    for layer in layers:
+        for polygon in (layer.polygons * (picture.width / image.width)).tolist():
+            pen.line([*map(tuple, polygon), tuple(polygon[0])], layer.color, width=2)
+    key = [(title, "white"), *((f"{len(layer.polygons)} {layer.name}", layer.color) for layer in layers)]
     font = ImageFont.load_default(_FONT_SIZE)
     for row, (text, color) in enumerate(key):
         pen.text((6, 4 + row * (_FONT_SIZE + 4)), text, color, font, stroke_width=2, stroke_fill="black")
@@ -69,10 +79,18 @@ def draw_scene(
     scene: Scene, names: Sequence[str], rendering: Rendering = AS_STORED, detections: Detections | None = None
 ) -> Image.Image:
     """The scene with `detections`, or else with its labels."""
-    assert scene.image is not None
     shown, kind = (scene.labels, "labels") if detections is None else (detections, "detected")
+    return draw_scene_layers(scene, _by_class(shown.polygons, shown.classes, names), f"{scene.name}: {kind}", rendering)
+
+
+def draw_scene_layers(scene: Scene, layers: Sequence[Layer], title: str, rendering: Rendering) -> Image.Image:
+    assert scene.image is not None
     with open_image(scene.image, rendering) as image:
-        return draw(image, shown.polygons, shown.classes, names, f"{scene.name}: {kind}", _SHEET_CELL)
+        return draw_layers(image, layers, title, _SHEET_CELL)
+
+
+def _by_class(polygons: np.ndarray, classes: np.ndarray, names: Sequence[str]) -> list[Layer]:
+    return [Layer(polygons[classes == label], names[label], class_color(label)) for label in np.unique(classes)]
 
 
 def save_picture(picture: Image.Image, path: Path, sources: Sources = ()) -> None:

@@ -26,9 +26,7 @@ def plot_precision_recall(scores: Scores, path: Path, sources: Sources = ()) -> 
         canvas.legend(loc="outside right upper", frameon=False, ncols=1 + len(scores.curves) // 25)
 
 
-def plot_confusion(
-    matrix: np.ndarray, classes: Sequence[str], min_score: float, path: Path, sources: Sources = ()
-) -> None:
+def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path, sources: Sources = ()) -> None:
     names = [*map(escape_dollars, classes), "background"]
     side = min(4 + 0.35 * len(names), 24)
     with figure(path, side, side, sources) as canvas:
@@ -40,7 +38,7 @@ def plot_confusion(
             axes.text(column, row, str(matrix[row, column]), ha="center", va="center", color=color, size=8)
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
         axes.set_yticks(range(len(names)), names)
-        axes.set(xlabel="detected", ylabel="true", title=f"Detections scoring at least {min_score}")
+        axes.set(xlabel="detected", ylabel="true", title="Detections at the score thresholds")
 
 
 def plot_losses(records: Sequence[Mapping[str, float]], path: Path, sources: Sources = ()) -> None:

@@ -15,7 +15,10 @@ from efpn_d2.weights.layouts import STEM, find_resnet
 from efpn_d2.weights.reading import Weights, read_weights
 
 _RESNET_KEYS = ("DEPTH", "NUM_GROUPS", "WIDTH_PER_GROUP", "STEM_OUT_CHANNELS", "RES2_OUT_CHANNELS", "STRIDE_IN_1X1")
-TRUNK_KEYS = ("MODEL.EFPN.TRUNK", *(f"MODEL.RESNETS.{name}" for name in _RESNET_KEYS))
+_TRUNK_KEYS = ("MODEL.EFPN.TRUNK", *(f"MODEL.RESNETS.{name}" for name in _RESNET_KEYS))
+# These change which tensors a pyramid has. With other values, a fine-tuned model would lose all of its pyramid.
+_PYRAMID_KEYS = ("MODEL.EFPN.NORM", "MODEL.EFPN.BRANCH_CHANNELS")
+KEYS_FROM_WEIGHTS = (*_TRUNK_KEYS, *_PYRAMID_KEYS)
 # By whether its blocks are bottlenecks, and how many of them res4 has.
 _DEPTHS = {(False, 2): 18, (False, 6): 34, (True, 6): 50, (True, 23): 101, (True, 36): 152}
 _PLAIN_TIMM_RESNET = re.compile(r"timm/(resnet(18|34|50|101|152)|resnext\d+_\d+x\d+d|wide_resnet\d+_2)(\..*)?")
@@ -31,7 +34,8 @@ def match_trunk_and_weights(cfg: CfgNode) -> dict[str, Any]:
     elif source.startswith(TIMM_PREFIX) and not (trunk == RESNET and _PLAIN_TIMM_RESNET.fullmatch(source)):
         changes = {"MODEL.EFPN.TRUNK": source}
     else:
-        changes = trunk_settings(read_weights(source)) if trunk == RESNET else {}
+        weights = read_weights(source)
+        changes = (trunk_settings(weights) if trunk == RESNET else {}) | _pyramid_settings(weights, cfg)
     current = flatten(cfg)
     return {key: value for key, value in changes.items() if value != current[key]}
 
@@ -40,7 +44,7 @@ def trunk_settings(weights: Weights) -> dict[str, Any]:
     """The config values of the trunk in `weights`, as far as the file tells."""
     if weights.config:
         stored = flatten(weights.config)
-        return {key: stored[key] for key in TRUNK_KEYS}
+        return {key: stored[key] for key in _TRUNK_KEYS}
     resnet = find_resnet(weights)
     if resnet is None:
         return {}
@@ -48,6 +52,14 @@ def trunk_settings(weights: Weights) -> dict[str, Any]:
     if resnet.stride_in_1x1 is not None:
         values["STRIDE_IN_1X1"] = resnet.stride_in_1x1
     return {f"MODEL.RESNETS.{name}": value for name, value in values.items()}
+
+
+def _pyramid_settings(weights: Weights, cfg: CfgNode) -> dict[str, Any]:
+    """Those of one of our models, if its pyramid is as wide as the config's."""
+    if not weights.config or weights.config.MODEL.EFPN.OUT_CHANNELS != cfg.MODEL.EFPN.OUT_CHANNELS:
+        return {}
+    stored = flatten(weights.config)
+    return {key: stored[key] for key in _PYRAMID_KEYS}
 
 
 def _resnet_shape(tensors: Mapping[str, Tensor]) -> dict[str, Any]:

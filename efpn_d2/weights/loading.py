@@ -175,7 +175,7 @@ def _part_of(name: str) -> str:
     first, second, *_ = *name.split("."), ""
     if first == "backbone":
         return {"bottom_up": "trunk", "top_block": "top_block"}.get(second, "pyramid")
-    if name.startswith("roi_heads.oriented_head.class_logits"):  # the rest of that head suits any classes
+    if name.startswith("roi_heads.refining_head.class_logits"):  # the rest of that head suits any classes
         return "class_logits"
     return second if first == "roi_heads" else first
 

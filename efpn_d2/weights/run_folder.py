@@ -14,7 +14,15 @@ from efpn_d2.core.outputs import RECEIPTS, adopt, numbered
 
 FINAL, BEST, MODEL_FILE = "model_final.pth", "model_best.pth", "model.safetensors"
 CONFIG_FILE, METRICS_FILE, LOSS_PLOT, POINTER = "config.yaml", "metrics.json", "losses.png", "last_checkpoint"
-REPORT_FILES = ("Task1.zip", "Task2.zip", "scores.json", "precision_recall.png", "confusion.png", "detections.jpg")
+REPORT_FILES = (
+    "Task1.zip",
+    "Task2.zip",
+    "scores.json",
+    "precision_recall.png",
+    "confusion.png",
+    "detections.jpg",
+    "worst_scenes.jpg",
+)
 OF_THE_RUN = ("run",)  # the sources, in the sense of `outputs`, of a run's own files
 _OWNER_VERSION = 1
 _TRAINED_HERE = "trained here"

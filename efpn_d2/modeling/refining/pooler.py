@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from efpn_d2.modeling.fast.cells import CellTable, two_nearest, weighted_rows
-from efpn_d2.modeling.oriented.coder import Frames
+from efpn_d2.modeling.refining.coder import Frames
 
 _POINTS_ALONG = 2  # in a bin. Across an object, bins are small enough for one.
 

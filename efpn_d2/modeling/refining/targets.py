@@ -13,7 +13,7 @@ from torch import Tensor
 from efpn_d2.core.geometry import best_in_groups, corners, touching_pairs
 from efpn_d2.core.shapes import Shapes
 from efpn_d2.modeling.matching import IGNORED, IGNORED_COVER
-from efpn_d2.modeling.oriented.coder import Frames, box_corners, decode, encode
+from efpn_d2.modeling.refining.coder import Frames, box_corners, decode, encode
 
 
 class Truth(NamedTuple):

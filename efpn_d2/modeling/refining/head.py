@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_box_head
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from efpn_d2.modeling.layers import FullPrecisionLinear
 from efpn_d2.modeling.matching import image_of_each, without_classes
-from efpn_d2.modeling.oriented.cell_lesson import CellLesson
-from efpn_d2.modeling.oriented.coder import DELTAS, as_rectangles, box_corners, decode, polygon_bounds
-from efpn_d2.modeling.oriented.pooler import TurnedPooler
-from efpn_d2.modeling.oriented.targets import Truth, match_turned, rectangle_loss
+from efpn_d2.modeling.refining.cell_lesson import CellLesson
+from efpn_d2.modeling.refining.coder import DELTAS, UPRIGHT_DELTAS, as_rectangles, box_corners, decode
+from efpn_d2.modeling.refining.pooler import TurnedPooler
+from efpn_d2.modeling.refining.targets import Truth, match_turned, rectangle_loss
 
 _CONTEXT = (1.2, 1.4)  # times a rectangle's length and width
 # For each delta: what it is multiplied by, in each step; and its spread in RoIs that are made from the labels.
@@ -30,20 +30,23 @@ _SCORE_RAMP = (0.25, 0.75)  # the IoUs that are taught as scores of 0 and 1
 _UPRIGHT_SAY = 0.3  # the upright RoI's share in a score, which is a weighted geometric mean
 
 
-class Candidates(NamedTuple):
-    """(N, 4, 2) rectangles, and the (N,) score, class and upright RoI of each."""
+class Refined(NamedTuple):
+    """For the N upright RoIs that were not plainly background: their indices, rectangles and scores."""
 
-    polygons: Tensor
-    scores: Tensor
-    classes: Tensor
-    roi: Tensor
+    roi: Tensor  # (N,)
+    polygons: Tensor  # (N, 4, 2)
+    scores: Tensor  # (N, K + 1)
 
-    def as_instances(self, image_size: tuple[int, int]) -> Instances:
-        shapes = {"pred_boxes": Boxes(polygon_bounds(self.polygons)), "pred_polygons": self.polygons}
-        return Instances(image_size, scores=self.scores, pred_classes=self.classes, **shapes)
+    def at(self, index: Tensor) -> "Refined":
+        return Refined(*(values[index] for values in self))
+
+    def candidates(self, min_score: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+        """A polygon, score and class for each class of each rectangle that scores over `min_score`."""
+        row, classes = (self.scores[:, :-1] > min_score).nonzero().unbind(1)
+        return self.polygons[row], self.scores[row, classes], classes
 
 
-class OrientedHead(nn.Module):
+class RefiningHead(nn.Module):
     """Guesses a rectangle from each upright RoI's features. Then pools that rectangle, to refine and classify it.
 
     Args:
@@ -51,18 +54,25 @@ class OrientedHead(nn.Module):
         box_head: from pooled rectangles to features, as many as the upright RoIs have.
         channels: of the pyramid.
         num_classes: not counting the background.
-        nms_thresh: the oriented IoU above which two detections of a class are one object.
+        oriented: whether rectangles may turn. If not, they stay upright boxes.
     """
 
     guess_weights: Tensor
     refining_weights: Tensor
+    freedom: Tensor
 
     @configurable
     def __init__(
-        self, *, pooler: TurnedPooler, box_head: Any, channels: int, num_classes: int, nms_thresh: float
+        self,
+        *,
+        pooler: TurnedPooler,
+        box_head: Any,
+        channels: int,
+        num_classes: int,
+        oriented: bool,
     ) -> None:
         super().__init__()
-        self.pooler, self.box_head, self.num_classes, self.nms_thresh = pooler, box_head, num_classes, nms_thresh
+        self.pooler, self.box_head, self.num_classes, self.oriented = pooler, box_head, num_classes, oriented
         shape = box_head.output_shape
         features = shape.channels * (shape.height or 1) * (shape.width or 1)
         self.guess_deltas = FullPrecisionLinear(features, DELTAS, std=0.001)
@@ -71,6 +81,8 @@ class OrientedHead(nn.Module):
         self.cell_lesson = CellLesson(pooler, channels)
         self.register_buffer("guess_weights", torch.tensor(_GUESS_WEIGHTS), persistent=False)
         self.register_buffer("refining_weights", torch.tensor(_REFINING_WEIGHTS), persistent=False)
+        free_deltas = DELTAS if oriented else UPRIGHT_DELTAS
+        self.register_buffer("freedom", (torch.arange(DELTAS) < free_deltas).float(), persistent=False)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
@@ -81,12 +93,12 @@ class OrientedHead(nn.Module):
             "box_head": build_box_head(cfg, ShapeSpec(channels=channels, height=side, width=side)),
             "channels": channels,
             "num_classes": cfg.MODEL.ROI_HEADS.NUM_CLASSES,
-            "nms_thresh": ours.ORIENTED_NMS_THRESH_TEST,
+            "oriented": cfg.EFPN.ORIENTED is True,
         }
 
     def forward(
         self, levels: list[Tensor], rois: Tensor, features: Tensor, upright_scores: Tensor, min_score: Tensor | float
-    ) -> Candidates:
+    ) -> Refined:
         """`rois` are (R, 5): an image and an upright box. They have (R, F) features and (R, K + 1) scores."""
         # Most RoIs are plainly background, and are spared the second step.
         likely = 1 - upright_scores[:, -1] > min_score / 2
@@ -96,8 +108,7 @@ class OrientedHead(nn.Module):
         guesses = decode(box_corners(rois[chosen, 1:]), self._guess(features[chosen]))
         logits, deltas = self._refine(levels, guesses, rois[chosen, 0].long())
         scores = upright_scores[chosen] ** _UPRIGHT_SAY * logits.softmax(dim=1) ** (1 - _UPRIGHT_SAY)
-        row, classes = (scores[:, :-1] > min_score).nonzero().unbind(1)
-        return Candidates(decode(guesses, deltas)[row], scores[row, classes], classes, chosen[row])
+        return Refined(chosen, decode(guesses, deltas), scores)
 
     def losses(
         self,
@@ -110,7 +121,7 @@ class OrientedHead(nn.Module):
         """`sampled` are the upright RoIs with their objects, and `features` theirs. `labelled` is (images, K)."""
         upright = box_corners(torch.cat([rois.proposal_boxes.tensor for rois in sampled]))
         image = image_of_each(sampled, upright.device)
-        matched = Truth.join([Truth.of(rois) for rois in sampled])
+        matched = self._truth(sampled)
         positive = (matched.classes < self.num_classes).nonzero()[:, 0]
         objects, object_image = matched.at(positive), image[positive]
 
@@ -122,11 +133,11 @@ class OrientedHead(nn.Module):
 
         # Early guesses are poor, so RoIs made from the labels give the second step something to learn from.
         known = torch.where(objects.oriented[:, None, None], as_rectangles(objects.polygons), guesses[positive])
-        shaken = decode(known, torch.randn_like(deltas[positive]) * deltas.new_tensor(_JITTER))
+        shaken = decode(known, torch.randn_like(deltas[positive]) * deltas.new_tensor(_JITTER) * self.freedom)
         rois, roi_image = torch.cat([guesses, shaken]), torch.cat([image, object_image])
         return self._refining_losses(levels, rois, roi_image, targets, labelled) | {
-            "loss_oriented_guess": guess_loss / max(len(upright), 1),
-            "loss_oriented_cells": self.cell_lesson(
+            "loss_refining_guess": guess_loss / max(len(upright), 1),
+            "loss_refining_cells": self.cell_lesson(
                 levels, objects.polygons[objects.oriented], object_image[objects.oriented]
             ),
         }
@@ -134,7 +145,7 @@ class OrientedHead(nn.Module):
     def _refining_losses(
         self, levels: list[Tensor], rois: Tensor, image: Tensor, targets: list[Instances], labelled: Tensor | None
     ) -> dict[str, Tensor]:
-        truth, truth_image = Truth.join([Truth.of(own) for own in targets]), image_of_each(targets, rois.device)
+        truth, truth_image = self._truth(targets), image_of_each(targets, rois.device)
         logits, deltas = self._refine(levels, rois, image)
         before = match_turned(rois, image, truth, truth_image)
         near = (before.iou >= _LEAST_IOU_TO_REFINE).nonzero()[:, 0]
@@ -149,11 +160,19 @@ class OrientedHead(nn.Module):
         class_loss = -(score * log_scores.gather(1, classes[:, None])[:, 0] + (1 - score) * log_scores[:, -1])
         judged = (score >= 0.5) | ~after.in_ignored
         count = max(len(rois), 1)
-        return {"loss_oriented_cls": (class_loss * judged).sum() / count, "loss_oriented_box": box_loss / count}
+        return {
+            "loss_refining_cls": (class_loss * judged).sum() / count,
+            "loss_refining_box": box_loss / count,
+        }
+
+    def _truth(self, per_image: list[Instances]) -> Truth:
+        truth = Truth.join([Truth.of(own) for own in per_image])
+        # To an upright model a box is the very shape to find, and not just a bound on it.
+        return truth if self.oriented else truth._replace(oriented=torch.ones_like(truth.oriented))
 
     def _guess(self, features: Tensor) -> Tensor:
-        return self.guess_deltas(features) / self.guess_weights
+        return self.guess_deltas(features) * self.freedom / self.guess_weights
 
     def _refine(self, levels: list[Tensor], rois: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
         features = self.box_head(self.pooler(levels, rois, image))
-        return self.class_logits(features), self.refining_deltas(features) / self.refining_weights
+        return self.class_logits(features), self.refining_deltas(features) * self.freedom / self.refining_weights

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 DELTAS = 7
+UPRIGHT_DELTAS = 4  # with the rest at 0, an upright RoI stays upright
 _SQUARE_WEIGHT = 0.5  # against the covariance's say in the angle, which is equal at sides of 1 : 1.4
 _MAX_STRETCH = 4.0  # as a logarithm; it bounds an untrained head
 _LEAST_SIDE = 1e-2  # pixels

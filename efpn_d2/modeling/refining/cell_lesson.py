@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from efpn_d2.modeling.layers import FullPrecisionLinear
-from efpn_d2.modeling.oriented.coder import Frames, box_corners, encode
-from efpn_d2.modeling.oriented.pooler import TurnedPooler
+from efpn_d2.modeling.refining.coder import Frames, box_corners, encode
+from efpn_d2.modeling.refining.pooler import TurnedPooler
 
 _POINTS_PER_OBJECT = 8
 _TARGETS = 6

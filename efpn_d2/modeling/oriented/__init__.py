@@ -1,1 +1,0 @@
-"""The stages that turn upright proposals into rectangles at any angle."""
