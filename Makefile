@@ -16,15 +16,16 @@ $(READY): environment.yml setup.cfg
 	mkdir -p build
 	sed 's/- detectron2$$/- detectron2=*=$(BUILD)*/' environment.yml > build/environment.yml
 	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.venv" --file build/environment.yml
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[onnx,lint]'
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[onnx,checks]'
 	touch $@
 
 demo: $(READY)
 	rm -rf output/demo
 	$(BIN)/efpn demo --out output/demo
 
+# Tiny models gain little from threads, so each core runs tests of its own instead.
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -29,17 +29,11 @@ def main() -> None:
     parser.add_argument("--device", default=pick_device(), choices=["cpu", "cuda"])
     parser.add_argument("--model", type=Path, required=True, help="a trained NWPU lite model with the plain RPN")
     parser.add_argument("--guided-model", type=Path, help="one trained alike, with Guided Anchoring")
-    parser.add_argument(
-        "--oriented-runs",
-        type=Path,
-        nargs=2,
-        metavar=("ORIENTED", "UPRIGHT"),
-        help="two runs on one oriented dataset, the second with EFPN.ORIENTED False",
-    )
+    parser.add_argument("--oriented-run", type=Path, help="the folder of an oriented lite run, timed on its val set")
     args = parser.parse_args()
     print("| Work | Ours | Against | Theirs | Their time / ours |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        setting = Setting(Path(scratch), args.device, args.model, args.guided_model, args.oriented_runs)
+        setting = Setting(Path(scratch), args.device, args.model, args.guided_model, args.oriented_run)
         for group in args.only:
             for row in import_module(f"benchmarks.{group}").rows(setting):
                 print(markdown(row), flush=True)

@@ -20,7 +20,7 @@ class Setting:
     device: str
     model: Path | None
     guided_model: Path | None
-    oriented_runs: tuple[Path, Path] | None
+    oriented_run: Path | None
 
 
 class Cost(NamedTuple):

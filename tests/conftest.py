@@ -1,6 +1,7 @@
 import logging
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,13 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a trained model go to one process, so that it is trained once. Others go by their file."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("trained" if "trained_run" in item.fixturenames else item.path.stem))
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own cache and working folder, and sees the log however the last one left it."""
@@ -22,6 +30,13 @@ def isolated(tmp_path, monkeypatch):
     for logger in map(logging.getLogger, ("efpn_d2", "detectron2", "fvcore")):
         logger.handlers, logger.propagate = [], True
         logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fewer_crops_clustered():
+    """The tests' small datasets show all their boxes in far fewer, and drawing them is most of the time."""
+    with patch("efpn_d2.anchors.fit._CROPS_SAMPLED", 300):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,7 @@ from efpn_d2.weights.reading import fetch
 ROOT = Path(__file__).parent.parent
 ORIENTED = {"EFPN.ORIENTED": True}
 GUIDED = {"MODEL.PROPOSAL_GENERATOR.NAME": "GuidedAnchoringRPN"}
+ONE_BOX_HEAD = {"MODEL.AERIAL_HEADS.REFINE": False}
 TINY = {
     "MODEL.DEVICE": "cpu",
     "MODEL.RESNETS.DEPTH": 50,
@@ -45,12 +46,13 @@ TINY = {
 
 # Enough for a tiny model to learn the synthetic scenes well, in about a minute.
 LEARNING = {
-    "SOLVER.MAX_ITER": 800,
+    "SOLVER.MAX_ITER": 600,
     "EFPN.CROPS.SIZE": 192,
     "EFPN.CROPS.ZOOM": [1, 1],
     "EFPN.AUGMENT.ROTATION": 0,
     "EFPN.AUGMENT.COLOR": 0,
-    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 192,
+    "EFPN.AUGMENT.GREY_INVERSION": 0,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 96,
 }
 
 

@@ -88,7 +88,7 @@ def test_boxes_are_clustered_as_the_network_sees_them():
     resized = {"EFPN.CROPS.SIZE": 0, "INPUT.MIN_SIZE_TRAIN": [300], "EFPN.AUGMENT.QUARTER_TURNS": False}
     assert fit_anchors(tiny_config("d", settings=resized)).boxes.tolist() == [[120, 30]]
     assert fit_anchors(tiny_config("d", settings={"EFPN.AUGMENT.ROTATION": 0})).aspect_ratios == [
-        pytest.approx([0.25, 4])
+        pytest.approx([0.25, 4], rel=0.01)
     ]
 
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import GUIDED, tiny_config
+from support import GUIDED, ONE_BOX_HEAD, tiny_config
 
 from efpn_d2 import Detector, Trainer
 from efpn_d2.engine import export
@@ -17,7 +17,11 @@ def test_the_export_detects_as_pytorch_does(trained_run, exported):
 
 
 @pytest.mark.parametrize(
-    "nothing", [GUIDED | {"MODEL.GUIDED_ANCHORING.LOCATION_THRESHOLD": 0.99}, {"MODEL.AERIAL_HEADS.MIN_OBJECTNESS": 1}]
+    "nothing",
+    [
+        GUIDED | ONE_BOX_HEAD | {"MODEL.GUIDED_ANCHORING.LOCATION_THRESHOLD": 0.99},
+        {"MODEL.AERIAL_HEADS.MIN_OBJECTNESS": 1},
+    ],
 )
 def test_both_generators_export_and_survive_having_no_proposals(synthetic, efpn, nothing):
     Trainer(tiny_config(synthetic, settings=nothing | {"DATASETS.TEST": [], "SOLVER.MAX_ITER": 30})).train()

@@ -1,18 +1,19 @@
 """Our fast heads against Detectron2's own."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
 from detectron2.layers import FrozenBatchNorm2d, ShapeSpec
-from detectron2.modeling import build_model, build_proposal_generator
+from detectron2.modeling import build_model, build_proposal_generator, build_roi_heads
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes, ImageList, Instances, pairwise_iou
 from detectron2.utils.events import EventStorage
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GUIDED, random_boxes, sample, targets, tiny_config
+from support import GUIDED, ONE_BOX_HEAD, random_boxes, sample, targets, tiny_config
 
 from efpn_d2.modeling import matching
 from efpn_d2.modeling.build import build_fast_model
@@ -43,8 +44,8 @@ def test_matching_in_clusters_equals_matching_all_pairs(seed, count):
     boxes, candidates = tensor(random_boxes(count, 200, 10, 60, seed)), tensor(random_boxes(800, 200, 10, 60, seed + 1))
     matcher = Matcher([0.3, 0.6], [0, -1, 1])
     index, labels = matcher(pairwise_iou(Boxes(boxes), Boxes(candidates)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matching, "_PAIRS_AT_ONCE", 500)
+    with pytest.MonkeyPatch.context() as patching:
+        patching.setattr(matching, "_PAIRS_AT_ONCE", 500)
         ours = match(candidates, boxes, NONE, matcher)
     assert ours.labels.tolist() == labels.tolist()
     assert ours.box_index[labels != 0].equal(index[labels != 0])
@@ -95,6 +96,40 @@ def test_rpn_gives_the_stock_rpns_proposals_losses_and_gradients():
         gradients = [value.grad for value in (*features.values(), *rpn.parameters())]
         results.append(([part.proposal_boxes.tensor for part in proposals], losses, gradients))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_half_the_background_anchors_are_among_those_rated_highest():
+    def share_in_the_top(hard):
+        keys = {"MODEL.AERIAL_HEADS.HARD_NEGATIVES": hard, "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 32}
+        rpn, features = build_proposal_generator(tiny_config(settings=keys), SHAPES), pyramid(1)
+        everywhere = torch.cat([level.flatten() for level in rpn.rpn_head(list(features.values()))[0]])
+        with EventStorage(), patch.object(rpn, "sampled_losses") as losses:
+            rpn(ImageList(None, [(96, 128)]), features, [targets((96, 128), [])])
+        return (losses.call_args.args[1] >= everywhere.topk(128).values[-1] - 1e-7).float().mean()
+
+    assert 0.5 <= share_in_the_top(True) < 0.7 and share_in_the_top(False) < 0.2
+
+
+@pytest.mark.parametrize("refine", [True, False])
+def test_a_score_is_the_geometric_mean_of_the_heads_and_the_objectness(refine):
+    proposal = Instances((96, 128), proposal_boxes=Boxes(tensor([[9, 9, 50, 40]])), objectness_logits=torch.zeros(1))
+    keys = {"MODEL.AERIAL_HEADS.REFINE": refine, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}
+    features, scores = pyramid(1), []
+    for share in (0.0, 0.25):
+        torch.manual_seed(0)
+        cfg = tiny_config(settings=keys | {"MODEL.AERIAL_HEADS.OBJECTNESS_SHARE_TEST": share})
+        scores.append(build_roi_heads(cfg, SHAPES).eval()(None, features, [proposal])[0][0].scores)
+    torch.testing.assert_close(scores[1], scores[0] ** 0.75 * 0.5**0.25)
+
+
+def test_an_upright_model_never_turns_a_box():
+    heads = build_roi_heads(tiny_config(), SHAPES).eval()
+    for layer in (heads.refining_head.guess_deltas, heads.refining_head.refining_deltas):
+        layer.bias.data.fill_(2.0)
+    boxes = tensor(random_boxes(20, 96, 8, 40))
+    polygons = heads.refine(pyramid(1), [Boxes(boxes)], torch.zeros(20), 0.0).polygons
+    assert (polygons[:, 1] - polygons[:, 0]).abs().amin(dim=1).max() < 1e-3
+    assert (polygons.amin(dim=1) - boxes[:, :2]).abs().max() > 1
 
 
 def test_pooler_equals_roi_align_in_value_and_gradient():
@@ -158,7 +193,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("settings", [{}, GUIDED], ids=["rpn", "guided"])
+@pytest.mark.parametrize("settings", [{}, GUIDED | ONE_BOX_HEAD], ids=["rpn", "guided"])
 @pytest.mark.parametrize("case", CASES)
 def test_every_parameter_gets_a_finite_gradient(case, settings, dtype):
     model = build_fast_model(tiny_config(settings=settings))

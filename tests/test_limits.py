@@ -50,7 +50,7 @@ def tanks(synthetic):
     ids=["more proposals", "split for proposals", "split for detections"],
 )
 def test_a_crowded_tile_loses_no_objects_to_a_limit(trained_run, tanks, limits):
-    found = Detector(trained_run, overrides=limits)(tanks)
+    found = Detector(trained_run, score=0.5, overrides=limits)(tanks)
     cells = {tuple(cell) for cell in (found.polygons.mean(axis=1) // 60).tolist()}
     assert len(cells) >= 60 and len(found) <= 96  # of 64; it never saw a crowd, and doubles some
 

@@ -20,7 +20,8 @@ from efpn_d2.images.cache import SceneImages
 from efpn_d2.images.opening import open_image
 from efpn_d2.modeling.matching import IGNORED
 
-TILES = {"EFPN.CROPS.SIZE": 0, "EFPN.TILES.SIZE": 100, "EFPN.TILES.OVERLAP": 20}
+TILES = {"EFPN.CROPS.SIZE": 0, "EFPN.TILES.SIZE": 100, "EFPN.TILES.OVERLAP": 20, "EFPN.TILES.BACKGROUND_SHARE": 0.1}
+TRUE_COLORS = {"EFPN.AUGMENT.COLOR": 0, "EFPN.AUGMENT.GREY_INVERSION": 0}
 
 
 @pytest.mark.parametrize(
@@ -35,9 +36,7 @@ def test_boxes_stay_on_their_objects(settings, tmp_path):
     ImageDraw.Draw(image).ellipse((110, 60, 169, 89), (255, 0, 0))
     image.save("a.png")
     dataset = one_scene(labels([110, 60, 170, 90]), size=image.size, image=tmp_path / "a.png")
-    samples = TrainingSamples(
-        tiny_config(settings=settings | {"EFPN.AUGMENT.COLOR": 0, "EFPN.TILES.MIN_VISIBLE": 1}), dataset
-    )
+    samples = TrainingSamples(tiny_config(settings=settings | TRUE_COLORS | {"EFPN.TILES.MIN_VISIBLE": 1}), dataset)
     checked = 0
     for item in map(samples.__getitem__, range(60)):
         blue, _, red = item["image"].numpy().astype(int)

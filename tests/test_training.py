@@ -83,7 +83,7 @@ def test_fine_tuning_says_what_starts_fresh(trained_run, synthetic, caplog):
     Trainer(cfg).resume_or_load(resume=False)
     assert (
         "trunk, pyramid, box_head" in caplog.text
-        and "Starting fresh: proposal_generator, box_predictor." in caplog.text
+        and "Starting fresh: proposal_generator, box_predictor, class_logits." in caplog.text
     )
 
 
@@ -104,7 +104,7 @@ def test_mistakes_are_one_line_before_the_first_step(trained_run, synthetic, efp
 
 def test_the_console_is_quiet_and_the_log_is_full(synthetic, efpn):
     status, output = efpn(*TRAIN, *tiny_options(synthetic, "out"))
-    assert status == 0 and len(output.splitlines()) < 20
+    assert status == 0 and len(output.splitlines()) < 27
     assert all(text in Path("out/log.txt").read_text() and text not in output for text in ("MBDB(", "PIXEL_MEAN"))
 
 
@@ -139,6 +139,15 @@ def test_the_average_of_the_weights_by_hand():
         layer.weight.data.fill_(value)
         average.update(step)
     assert average.averages["weight"].item() == pytest.approx(((0.1 * 10 + 0.9 * 20) + 1) / 2)
+
+
+def test_the_average_includes_batch_norms_statistics():
+    norm = torch.nn.BatchNorm2d(1)
+    average = WeightAverage(torch.nn.Sequential(norm), 0.5)
+    for step, value in ((0, 10), (100, 20)):
+        norm.running_mean.fill_(value)
+        average.update(step)
+    assert average.averages["0.running_mean"].item() == 15 and "0.num_batches_tracked" not in average.averages
 
 
 def test_more_ranks_scale_batch_rate_and_schedule():

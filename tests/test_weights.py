@@ -105,7 +105,7 @@ def test_msras_caffe2_weights_load_as_detectron2_loads_them(tmp_path):
 
 
 def test_a_zoo_checkpoint_without_statistics_is_filled_in_as_detectron2_does(tmp_path):
-    cfg = tiny_config(settings={"MODEL.RESNETS.NORM": "FrozenBN", "MODEL.WEIGHTS": "zoo.pkl"})
+    cfg = tiny_config(settings={"MODEL.RESNETS.NORM": "FrozenBN", "MODEL.EFPN.NORM": "GN", "MODEL.WEIGHTS": "zoo.pkl"})
     ours, theirs = scrambled(build_model(cfg)), scrambled(build_model(cfg))
     arrays = {name: value.numpy() for name, value in build_model(cfg).state_dict().items() if "running" not in name}
     (tmp_path / "zoo.pkl").write_bytes(pickle.dumps({"model": arrays, "__author__": "Detectron2 Model Zoo"}))
@@ -120,7 +120,7 @@ def test_every_part_that_fits_loads_from_detectron2s_own_checkpointer(caplog):
     cfg = tiny_config(settings={"MODEL.WEIGHTS": "stock.pth", "MODEL.ROI_HEADS.NUM_CLASSES": 3})
     model = build_model(cfg)
     load_pretrained(model, cfg)
-    assert "Starting fresh: box_predictor." in caplog.text
+    assert "Starting fresh: box_predictor, class_logits." in caplog.text
     torch.testing.assert_close(model.backbone.state_dict(), source.backbone.state_dict())
 
 

@@ -50,7 +50,7 @@ class Detector(ImageDetector):
         flip: bool | None = None,
         overrides: Sequence[Any] = (),
     ) -> None:
-        if score not in (None, "auto") and (isinstance(score, str) or not 0 <= score <= 1):
+        if score is not None and score != "auto" and (isinstance(score, str) or not 0 <= score <= 1):
             raise UserError(f"The score must be from 0 to 1, not {score}.")
         if resolution is not None and not resolution > 0:
             raise UserError(f"The resolution must be above 0 metres a pixel, not {resolution}.")

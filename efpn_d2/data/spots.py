@@ -75,7 +75,7 @@ class SpotPicker:
 
     def _pick_object(self, random: np.random.Generator) -> int:
         if self.running_chances is None:
-            return random.choice(self.by_class[random.integers(len(self.by_class))])
+            return int(random.choice(self.by_class[random.integers(len(self.by_class))]))
         return int(np.searchsorted(self.running_chances, random.random() * self.running_chances[-1]))
 
     def _scale_for(self, length: np.ndarray, random: np.random.Generator) -> float:

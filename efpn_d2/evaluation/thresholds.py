@@ -85,7 +85,7 @@ class JudgedDetections:
 
     def best_thresholds(self) -> np.ndarray:
         """For each class, the threshold with the highest F1; 0.5 if none of its objects is found."""
-        objects = np.bincount(self.truth.classes[self.truth.counted], minlength=len(self.classes))
+        objects = np.bincount(self.truth.classes[self.truth.counted], minlength=len(self.classes)).tolist()
         by_class = ((self.found.classes == label) & (self.hit | self.false_alarm) for label in range(len(objects)))
         return np.array([_best_cut(self.found.scores[own], self.hit[own], n) for own, n in zip(by_class, objects)])
 
