@@ -33,7 +33,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "FPN + bottom-up": _PLAIN | {"MODEL.EFPN.BOTTOM_UP": True},
     "EFPN": {},
     "EFPN, split MBDB branches": {"MODEL.EFPN.BRANCH_CHANNELS": 16},
-    "EFPN, clustered anchors": {"EFPN.CLUSTER_ANCHORS": True},
     "EFPN, Guided Anchoring": {"MODEL.PROPOSAL_GENERATOR.NAME": "GuidedAnchoringRPN"},
     "EFPN, all-GroupNorm trunk": {"MODEL.RESNETS.NORM": "GN", "MODEL.BACKBONE.FREEZE_AT": 0},
 }

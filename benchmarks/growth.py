@@ -18,9 +18,9 @@ from efpn_d2.weights.writing import write_model
 
 
 def rows(setting: Setting) -> Iterator[Row]:
-    for config in ("efpn_R_18_lite", "efpn_R_18_lite_guided"):
-        crowded, sparse = (measure(_step, config, count, setting.device) for count in (3000, 30))
-        yield Row(f"{config} step, 1024 px, 3,000 boxes", "30 boxes", crowded, sparse)
+    for generator in ("AerialRPN", "GuidedAnchoringRPN"):
+        crowded, sparse = (measure(_step, generator, count, setting.device) for count in (3000, 30))
+        yield Row(f"A step with {generator}, 1024 px, 3,000 boxes", "30 boxes", crowded, sparse)
 
     model = _write_tiny_model(setting.scratch / "tiny.safetensors")
     large, small = (
@@ -32,9 +32,10 @@ def rows(setting: Setting) -> Iterator[Row]:
     yield Row("efpn predict, tiny model, 30,000² GeoTIFF", "5,000², a 36th of the area", large, small)
 
 
-def _step(config: str, count: int, device: str) -> Work:
+def _step(generator: str, count: int, device: str) -> Work:
     setup_process()
-    cfg = load_config(f"DOTA/{config}.yaml", ["MODEL.DEVICE", device, "MODEL.RESNETS.NORM", "BN"])
+    keys = ["MODEL.DEVICE", device, "MODEL.RESNETS.NORM", "BN", "MODEL.PROPOSAL_GENERATOR.NAME", generator]
+    cfg = load_config("NWPU/efpn_R_18_plain.yaml", keys)
     model, labels = Trainer.build_model(cfg), crowd(count, 1024)
     truth = Instances((1024, 1024), gt_boxes=Boxes(torch.tensor(labels.boxes)), gt_classes=torch.tensor(labels.classes))
     batch = [{"image": image_tensor(mosaic(1024)[0], "BGR"), "instances": truth}]

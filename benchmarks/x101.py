@@ -41,7 +41,7 @@ def rows(setting: Setting) -> Iterator[Row]:
         work, "stock X101-FPN, mixed precision, channels-last", ours, measure(_predictor, _stock_fpn(device), True)
     )
     oriented = measure(_detector, device, setting.scratch, "auto", True, repeats=5)
-    yield Row(f"{work}, oriented, every proposal refined", "upright", oriented, ours)
+    yield Row(f"{work}, oriented", "upright", oriented, ours)
     plain = measure(_predictor, _efpn(device, *_STOCK_HEADS), False)
     yield Row(work, "the same EFPN in plain fp32", ours, plain)
     yield Row(f"{work}, held to fp32", "the same", measure(_detector, device, setting.scratch, "fp32"), plain)
