@@ -51,8 +51,9 @@ def tanks(synthetic):
 )
 def test_a_crowded_tile_loses_no_objects_to_a_limit(trained_run, tanks, limits):
     found = Detector(trained_run, score=0.5, overrides=limits)(tanks)
+    found = found[found.classes == 1]  # so small a model takes a sliver of a tank at a seam for a vehicle
     cells = {tuple(cell) for cell in (found.polygons.mean(axis=1) // 60).tolist()}
-    assert len(cells) >= 60 and len(found) <= 96  # of 64; it never saw a crowd, and doubles some
+    assert len(cells) >= 60 and len(found) <= 70  # of 64
 
 
 def test_an_onnx_export_keeps_more_proposals_in_a_crowd_too(trained_run, tanks, efpn):
