@@ -93,8 +93,9 @@ def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
 def test_under_todays_recipe_a_stored_run_is_scored_as_it_was_and_not_resumed(stored, efpn):
     shutil.copytree(stored / "data", "data"), shutil.copytree(stored / "run", "run")
     command = "train", "--config-file", "demo.yaml"
+    on_the_same_data = {"DATASETS.TEST": "data", "EFPN.PRECISION": "fp32"}
     status, output = efpn(
-        *command, "--eval-only", "OUTPUT_DIR", "run", "MODEL.WEIGHTS", MODELS[0], "EFPN.PRECISION", "fp32"
+        *command, "--eval-only", "OUTPUT_DIR", "run", "MODEL.WEIGHTS", MODELS[0], *pairs(on_the_same_data)
     )
     then, now = (json.loads((folder / "run/eval/data/scores.json").read_text()) for folder in (stored, Path()))
     assert status == 0 and "oriented" not in now and now["mAP"] == pytest.approx(then["mAP"], abs=0.5), output
