@@ -16,6 +16,7 @@ MODEL:
   AERIAL_HEADS:
     ROI_CANONICAL_SIZE: 96
     REFINE: True
+    LABEL_OFFSET: True
     HARD_NEGATIVES: True
     OBJECTNESS_SHARE_TEST: 0.3
     MIN_OBJECTNESS: 0.03  # so the limits below can suit crowded tiles and cost sparse ones nothing
@@ -69,6 +70,7 @@ EFPN:
     UPRIGHT_ANGLE: 15.0
     COLOR: 0.5
     GREY_INVERSION: 0.3
+    CHECK_CONTRAST: True
   SOLVER:
     OPTIMIZER: AdamW
     TRUNK_LR_FACTOR: 0.4

@@ -163,7 +163,7 @@ def contents(spec, split=None):
 class BrightSpots:
     """A stand-in network that finds each white patch, so that the scene path can be checked exactly."""
 
-    batch_size, runs_on = 3, "nothing"
+    batch_size, runs_on, label_offset = 3, "nothing", (0.0, 0.0)
 
     def __init__(self):
         self.tiles = 0

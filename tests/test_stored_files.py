@@ -17,7 +17,11 @@ from efpn_d2.formats.synthetic import write_synthetic_dataset
 from efpn_d2.weights.reading import read_weights
 
 # Each one's commit, and the module that it exports with.
-RELEASES = {"0.2.0": ("1f46e05", "efpn_d2.inference.export"), "0.3.0": ("54f993c", "efpn_d2.engine.export")}
+RELEASES = {
+    "0.2.0": ("1f46e05", "efpn_d2.inference.export"),
+    "0.3.0": ("54f993c", "efpn_d2.engine.export"),
+    "0.4.0": ("4ff3391", "efpn_d2.engine.export"),
+}
 IMAGE, CHECKPOINT = "data/val/images/synthetic_val_0.jpg", "model_0000094.pth"
 SETTINGS = {key: value for key, value in TINY.items() if key != "EFPN.ORIENTED"} | {
     "DATASETS.TRAIN": "data",

@@ -32,6 +32,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
     heads.CROWD_OBJECTNESS = 0.9  # and those over this one are kept even beyond the RPN's limits
     heads.HARD_NEGATIVES = False  # half of AerialRPN's background anchors are those that it rates highest
     heads.REFINE = False  # a second head refines and scores each box; an oriented model always has it
+    heads.LABEL_OFFSET = False  # learn one shift from objects to their labels, which flips would turn into noise
     heads.OBJECTNESS_SHARE_TEST = 0.0  # the proposal stage's share in a score, which is a weighted geometric mean
     heads.ORIENTED_NMS_THRESH_TEST = 0.2  # in place of MODEL.ROI_HEADS.NMS_THRESH_TEST, for an oriented model
 
@@ -75,6 +76,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
     augment.COLOR = 0.0  # brightness, contrast and saturation vary by up to this share
     augment.BAND_SHUFFLE = 0.0  # share of samples whose three bands change places
     augment.GREY_INVERSION = 0.0  # share of grey samples that are made negatives
+    augment.CHECK_CONTRAST = False  # make no negatives if the objects are always the brighter, or always the darker
 
     solver = ours.SOLVER = CfgNode()
     solver.OPTIMIZER = "SGD"  # or AdamW

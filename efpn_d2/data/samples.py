@@ -47,6 +47,7 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         self.colors = ColorChanges(augment.COLOR, augment.BAND_SHUFFLE, augment.GREY_INVERSION)
         self.format = cfg.INPUT.FORMAT
         self.with_polygons = cfg.EFPN.ORIENTED is True
+        self.with_frames = cfg.MODEL.AERIAL_HEADS.LABEL_OFFSET
         self.class_keys = [class_key(name) for name in dataset.classes]
         self.augmentations, self.mapper = list(augmentations), mapper
         self.keep_ignored = understands_ignored_boxes(cfg)
@@ -90,7 +91,10 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         pieces = clip(polygons, np.array([[0, 0, width, height]], float), limits)
         ignored = targets.ignored[pieces.object] | ~shows_enough(pieces.share, self.views.min_visible)
         shown = polygons[pieces.object] if oriented else corners(pieces.boxes)
-        return augmented.image[..., order], Targets(pieces.boxes, shown, targets.classes[pieces.object], ignored)
+        origin, right, down = transforms.apply_coords(np.array([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]]))
+        from_scene = np.stack([right - origin, down - origin], axis=1) @ targets.from_scene[pieces.object]
+        classes = targets.classes[pieces.object]
+        return augmented.image[..., order], Targets(pieces.boxes, shown, classes, ignored, from_scene)
 
     def _as_tensors(self, rgb: np.ndarray, targets: Targets, oriented: bool) -> Sample:
         instances = Instances(
@@ -101,6 +105,8 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         if self.with_polygons:
             instances.gt_polygons = torch.tensor(targets.polygons, dtype=torch.float32)
             instances.gt_oriented = torch.full((len(instances),), oriented)
+        if self.with_frames:
+            instances.gt_from_scene = torch.tensor(targets.from_scene, dtype=torch.float32)
         if not self.keep_ignored:
             instances = instances[instances.gt_classes != IGNORED]
         return {"image": image_tensor(rgb, self.format), "instances": instances}

@@ -26,6 +26,7 @@ class Targets(NamedTuple):
     polygons: np.ndarray  # (N, 4, 2)
     classes: np.ndarray  # (N,)
     ignored: np.ndarray  # (N,)
+    from_scene: np.ndarray  # (N, 2, 2): how each one's scene was zoomed, turned and flipped
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ class View:
         shown = polygons[pieces.object] if self.scene.oriented else corners(pieces.boxes)
         # A part of a far larger object is background here. If it were ignored, it would be found as a small one.
         kept = ~(cut & whole & (lengths > _FAR_LARGER * self.sizes.longest))
-        return Targets(pieces.boxes[kept], shown[kept], labels.classes[pieces.object[kept]], ignored[kept])
+        linear = np.broadcast_to(from_scene.linear, (kept.sum(), 2, 2))
+        return Targets(pieces.boxes[kept], shown[kept], labels.classes[pieces.object[kept]], ignored[kept], linear)
 
     def pixels(self, images: SceneImages) -> np.ndarray:
         """(height, width, 3) RGB."""

@@ -18,8 +18,9 @@ from efpn_d2.core.settings import Settings, flatten
 from efpn_d2.engine.models import load_network
 from efpn_d2.formats.synthetic import synthetic_scene
 from efpn_d2.images.finding import full_path
-from efpn_d2.inference.onnx_model import INPUTS, OnnxTileModel, import_extra, output_names
+from efpn_d2.inference.onnx_model import INPUTS, LABEL_OFFSET_KEY, OnnxTileModel, import_extra, output_names
 from efpn_d2.modeling.inputs import as_detections, image_tensor
+from efpn_d2.modeling.label_offset import label_offset_of
 from efpn_d2.modeling.refining.coder import polygon_bounds
 from efpn_d2.weights.run_folder import RunFolder
 from efpn_d2.weights.writing import describe_for_sharing, write_model
@@ -116,7 +117,8 @@ def export_onnx(model: str | Path | None, path: Path, changes: Settings) -> floa
             )
         exported = onnx.load(partial)
         _allow_empty_tensors(onnx, exported.graph)
-        onnx.helper.set_model_props(exported, describe_for_sharing(cfg))
+        offset = " ".join(map(str, label_offset_of(network)))
+        onnx.helper.set_model_props(exported, describe_for_sharing(cfg) | {LABEL_OFFSET_KEY: offset})
         onnx.save(exported, partial)
         agreement = _compare(cfg, network, OnnxTileModel(partial, {"MODEL.DEVICE": "cpu"}))
         if agreement < _MUST_AGREE:

@@ -10,11 +10,13 @@ from efpn_d2.config.checks import check_config
 from efpn_d2.config.loading import set_values, settle_device, thawed
 from efpn_d2.core.dataset import Dataset, class_key
 from efpn_d2.core.settings import AUTO, flatten
+from efpn_d2.data.contrast import keeps_its_contrast
 from efpn_d2.data.datasets import classes_in_data, evaluation_data, training_data, training_parts
 from efpn_d2.data.identity import count_shared_images
 from efpn_d2.data.scales import settle_scales
 from efpn_d2.data.schedule import steps_for
 from efpn_d2.engine.ranks import on_main_rank
+from efpn_d2.images.bands import Rendering
 from efpn_d2.modeling.abilities import can_be_oriented
 from efpn_d2.weights.architecture import KEYS_FROM_WEIGHTS, match_trunk_and_weights
 
@@ -55,6 +57,8 @@ def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: boo
     _fit_to(cfg, train)
     _describe_data(cfg, train)
     _settle_orientation(cfg, train, users_samples)
+    if not run:
+        _settle_inversion(cfg, train)
     if fitting_scales:
         logger.info("For objects of these sizes, scenes are read at scales %s.", cfg.EFPN.TEST.SCALES)
     if cfg.SOLVER.MAX_ITER == 0:
@@ -109,6 +113,13 @@ def _settle_orientation(cfg: CfgNode, train: Dataset, users_samples: bool) -> No
         logger.info("The model is upright. If your loader or mapper keeps gt_polygons right, set EFPN.ORIENTED True.")
 
 
+def _settle_inversion(cfg: CfgNode, train: Dataset) -> None:
+    augment, rendering = cfg.EFPN.AUGMENT, Rendering.from_config(flatten(cfg))
+    if augment.CHECK_CONTRAST and augment.GREY_INVERSION and on_main_rank(lambda: keeps_its_contrast(train, rendering)):
+        augment.GREY_INVERSION = 0.0
+        logger.info("The objects keep their contrast with the ground, so no sample is made a negative.")
+
+
 def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
     given, stored = flatten(cfg), flatten(run)
     keys = [key for key in FILLED_IN_KEYS if not given[key]]
@@ -116,6 +127,8 @@ def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
         keys.append("SEED")
     if cfg.EFPN.ORIENTED == AUTO:
         keys.append("EFPN.ORIENTED")
+    if cfg.EFPN.AUGMENT.CHECK_CONTRAST and not run.EFPN.AUGMENT.GREY_INVERSION:
+        keys.append("EFPN.AUGMENT.GREY_INVERSION")
     if cfg.EFPN.CLUSTER_ANCHORS:
         keys += ["MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS", "EFPN.CLUSTER_ANCHORS"]
     if cfg.MODEL.WEIGHTS and cfg.MODEL.WEIGHTS == run.MODEL.WEIGHTS:

@@ -11,6 +11,7 @@ from efpn_d2.inference.scenes import TileResult
 from efpn_d2.modeling.fast.inference import optimize_for_inference
 from efpn_d2.modeling.hardware import describe_hardware
 from efpn_d2.modeling.inputs import as_detections, image_tensor
+from efpn_d2.modeling.label_offset import label_offset_of
 
 _GPU_BATCH = 4  # on a CPU, one tile at a time stays in cache best
 
@@ -21,6 +22,7 @@ class TorchTileModel:
     def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
         self.model = optimize_for_inference(model, cfg.EFPN.PRECISION)
         self.runs_on = describe_hardware(self.model.device, self.model.dtype)
+        self.label_offset = label_offset_of(model)
         self.channel_order = cfg.INPUT.FORMAT
         self.batch_size = cfg.EFPN.TEST.BATCH or (_GPU_BATCH if self.model.device.type == "cuda" else 1)
 

@@ -16,6 +16,7 @@ from efpn_d2.inference.scenes import TileResult
 from efpn_d2.tiling.suppression import suppress
 
 INPUTS = ("image", "min_score")
+LABEL_OFFSET_KEY = "efpn_label_offset"  # in the metadata, as two numbers
 MIN_SCORE_KEY = "MODEL.ROI_HEADS.SCORE_THRESH_TEST"
 _ORIENTED_NMS_KEY = "MODEL.AERIAL_HEADS.ORIENTED_NMS_THRESH_TEST"
 _FIXED_IN_THE_GRAPH = ("MODEL.", "TEST.DETECTIONS_PER_IMAGE", "EFPN.PRECISION")
@@ -51,7 +52,10 @@ class OnnxTileModel:
         on_gpu = "CUDAExecutionProvider" in self.session.get_providers()
         self.runs_on = f"{'cuda' if on_gpu else 'cpu'} in fp32, with ONNX Runtime"
 
-        stored = stored_settings(self.session.get_modelmeta().custom_metadata_map, str(path))
+        metadata = self.session.get_modelmeta().custom_metadata_map
+        right, down = map(float, metadata.get(LABEL_OFFSET_KEY, "0 0").split())
+        self.label_offset = right, down
+        stored = stored_settings(metadata, str(path))
         if stored is None:
             raise UserError(f"{path} was not written by `efpn export`.")
         stored = _NEWER_KEYS | stored | {"EFPN.PRECISION": "fp32"}

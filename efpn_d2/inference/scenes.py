@@ -37,9 +37,15 @@ class TileResult(NamedTuple):
 
 
 class TileModel(Protocol):
-    """Anything that detects on tiles. `runs_on` names its device and precision for the user."""
+    """Anything that detects on tiles.
+
+    Attributes:
+        runs_on: its device and precision, for the user.
+        label_offset: how far right and down its training labels lay from their objects, in the scene's pixels.
+    """
 
     batch_size: int
+    label_offset: tuple[float, float]
     runs_on: str
 
     def __call__(self, tiles: Sequence[np.ndarray]) -> list[TileResult]:
@@ -115,6 +121,8 @@ class SceneDetector:
                 overfull,
             )
         found = merge(sightings.tiles, sightings.found, image.width, image.height)
+        if any(self.model.label_offset):
+            found = _shifted(found, np.divide(self.model.label_offset, resampling), image)
         if self.settings.discount_parts:
             found = discount_parts(found)
         if found.oriented or self.settings.oriented:  # the second, in case no tile held any data
@@ -158,3 +166,11 @@ class SceneDetector:
                 ready, upcoming = upcoming.result(), reader.submit(read, batch)
                 yield ready
             yield upcoming.result()
+
+
+def _shifted(found: Detections, offset: np.ndarray, image: ImageSource) -> Detections:
+    """An upright box stays inside the image, as its label would."""
+    if found.oriented:
+        return replace(found, polygons=found.polygons + offset)
+    moved = replace(found, polygons=(found.polygons + offset).clip(0, (image.width, image.height)))
+    return moved[area(moved.boxes) > 0]

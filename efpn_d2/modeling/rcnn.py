@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, detector_postprocess
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
+from efpn_d2.modeling.label_offset import LabelOffset
 from efpn_d2.modeling.matching import IGNORED
 
 
@@ -18,11 +20,28 @@ class AerialRCNN(GeneralizedRCNN):
     the others are then not taught as background. That needs one of our proposal generators, and AerialROIHeads.
 
     At test time each output has "proposals" beside "instances", so that recall costs no second pass.
+
+    Args:
+        label_offset: learns how far the labels lie from their objects. Its detections are on the objects.
     """
+
+    @configurable
+    def __init__(self, *, label_offset: LabelOffset | None = None, **standard_arguments: Any) -> None:
+        super().__init__(**standard_arguments)
+        self.label_offset = label_offset
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        learns_offset = "AERIAL_HEADS" in cfg.MODEL and cfg.MODEL.AERIAL_HEADS.LABEL_OFFSET
+        return super().from_config(cfg) | {"label_offset": LabelOffset() if learns_offset else None}
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         if not self.training:
             return self._detect(batched_inputs)
+        if self.label_offset is not None:
+            batched_inputs = [
+                item | {"instances": self.label_offset(item["instances"].to(self.device))} for item in batched_inputs
+            ]
         if any("labelled_classes" in item for item in batched_inputs):
             return self._losses_with_unlabelled_classes(batched_inputs)
         return super().forward(batched_inputs)
