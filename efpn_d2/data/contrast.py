@@ -19,7 +19,7 @@ def keeps_its_contrast(dataset: Dataset, rendering: Rendering) -> bool:
     """True if nearly all objects are brighter than the ground around them, as ships are in radar, or all darker."""
     images = SceneImages(rendering)
     brighter = [contrast > 0 for scene in dataset.sample(_SCENES) for contrast in _contrasts(scene, images)]
-    return bool(brighter) and max(np.mean(brighter), 1 - np.mean(brighter)) >= _NEARLY_ALL
+    return bool(brighter) and max(sum(brighter), brighter.count(False)) >= _NEARLY_ALL * len(brighter)
 
 
 def _contrasts(scene: Scene, images: SceneImages) -> Iterator[float]:
