@@ -10,8 +10,10 @@ dependencies:
   - torchvision
   - numpy
   - pillow
-  - shapely>=2
+  - shapely>=2.1
   - rasterio
+  - pyogrio
+  - httpx
   - libgdal-jp2openjpeg  # JPEG 2000
   - py-opencv=*=headless*  # for Detectron2's Visualizer and RandomRotation
   - scikit-learn

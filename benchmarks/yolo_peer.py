@@ -15,10 +15,11 @@ from benchmarks.training import SETS, splits_of
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.files import json_text, make_folder, read_yaml, write_text
-from efpn_d2.core.geometry import sides
+from efpn_d2.core.geometry import corners
 from efpn_d2.core.scene import Scene
 from efpn_d2.evaluation.scoring import score
 from efpn_d2.formats.catalog import open_dataset
+from efpn_d2.formats.yolo import label_text
 
 _LARGEST_SIDE = 800
 _HEAD_PREFIX = "model.24."  # COCO's head has other classes and another design
@@ -34,19 +35,15 @@ def write_dataset(folder: Path, dataset: Dataset) -> Path:
     for scene in dataset.scenes:
         assert scene.image is not None
         (folder / "images" / scene.image.name).symlink_to(scene.image.resolve())
-        write_text(folder / "labels" / f"{scene.image.stem}.txt", _label_text(scene, dataset.oriented))
+        labels = scene.labels.whole
+        shapes = labels.polygons if dataset.oriented else corners(labels.boxes)
+        text = label_text(shapes, labels.classes, (scene.width, scene.height), dataset.oriented)
+        write_text(folder / "labels" / f"{scene.image.stem}.txt", text)
     # It insists on validating at the end, which one image makes brief.
     write_text(folder / "val.txt", str(min((folder / "images").iterdir())))
     layout = {"path": str(folder), "train": "images", "val": "val.txt", "names": list(dataset.classes)}
     write_text(folder / "data.yaml", yaml.safe_dump(layout))
     return folder / "data.yaml"
-
-
-def _label_text(scene: Scene, oriented: bool) -> str:
-    labels = scene.labels.whole
-    upright = np.stack([labels.boxes.reshape(-1, 2, 2).mean(axis=1), sides(labels.boxes)], axis=1)
-    shares = (labels.polygons if oriented else upright) / (scene.width, scene.height)
-    return "".join(f"{label} {' '.join(map(str, own.ravel()))}\n" for label, own in zip(labels.classes, shares))
 
 
 def build_peer(folder: Path, oriented: bool, weights: Path) -> Any:

@@ -48,3 +48,4 @@ TEST:
   DETECTIONS_PER_IMAGE: -1  # no cap
 EFPN:
   ORIENTED: False
+  HOLD_OUT: True

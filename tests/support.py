@@ -9,6 +9,8 @@ import shapely
 import torch
 from detectron2.structures import Boxes, Instances
 from PIL import Image
+from pyogrio import raw
+from rasterio.warp import transform_geom
 from scipy import ndimage
 
 from efpn_d2 import UserError, load_config
@@ -205,3 +207,26 @@ def hub_file(name):
         return fetch(name)
     except UserError as error:
         pytest.skip(str(error))
+
+
+UTM, HALF_METRE = "EPSG:32631", rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 5_400_000)
+
+
+def put_geotiff(path, pixels=None, transform=HALF_METRE, crs=UTM, **profile):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.zeros((100, 200, 3), np.uint8) if pixels is None else pixels
+    return put_raster(path, pixels, crs=crs, transform=transform, **profile)
+
+
+def on_ground(boxes, crs=UTM, transform=HALF_METRE, raster_crs=UTM):
+    """Pixel boxes as shapely polygons in `crs`, by rasterio's own functions."""
+    shapes = [shapely.Polygon([transform @ corner for corner in own]) for own in corners(np.array(boxes, float))]
+    return [shapely.geometry.shape(transform_geom(raster_crs, crs, shape)) for shape in shapes]
+
+
+def put_vectors(path, shapes, crs=UTM, layer=None, **columns):
+    """As GDAL, and so QGIS, writes them."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    fields = [np.array(values, None if isinstance(values[0], int | float) else object) for values in columns.values()]
+    raw.write(path, shapely.to_wkb(shapes), fields, list(columns), layer=layer, crs=crs, geometry_type="Unknown")
+    return Path(path)

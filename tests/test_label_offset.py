@@ -39,7 +39,7 @@ def test_taking_the_offset_off_puts_labels_on_their_objects_however_a_crop_lies(
     for sample in map(samples.__getitem__, range(30)):
         (centre,) = offset(sample["instances"]).gt_boxes.get_centers().tolist()
         rows, columns = np.nonzero(sample["image"][0].numpy() > 137)
-        if 0 < rows.min() and 0 < columns.min() and rows.max() < 115 and columns.max() < 115:
+        if rows.min() > 0 and columns.min() > 0 and rows.max() < 115 and columns.max() < 115:
             assert centre == pytest.approx([columns.mean() + 0.5, rows.mean() + 0.5], abs=0.7)
             checked += 1
     assert checked > 10

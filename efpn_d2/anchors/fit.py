@@ -8,14 +8,17 @@ from detectron2.config import CfgNode
 
 from efpn_d2.anchors.clustering import Clusters, cluster_ratios, cluster_shapes, shape_iou
 from efpn_d2.anchors.levels import lay_on_levels
+from efpn_d2.config.loading import thawed
 from efpn_d2.core.console import format_table
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.geometry import sides
 from efpn_d2.data.datasets import reading_once, training_data
+from efpn_d2.data.imagery import settle_resolution
 from efpn_d2.data.sampling import TileSampler, build_view_sampler
 
 _CROPS_SAMPLED = 3000
+_FAIR_FIT = 0.6  # mean best IoU
 PerLevel = list[list[float]]
 
 
@@ -47,6 +50,12 @@ class Anchors:
     @property
     def shapes(self) -> np.ndarray:
         return anchor_shapes(self.sizes, self.aspect_ratios)
+
+    @property
+    def previous_ones_fit(self) -> bool:
+        return self.previous_shapes is not None and bool(
+            best_ious(self.boxes, self.previous_shapes).mean() >= _FAIR_FIT
+        )
 
     def settings(self) -> dict[str, object]:
         return {
@@ -107,7 +116,10 @@ def fit_anchors(cfg: CfgNode, dataset: Dataset | None = None) -> Anchors:
     )
     strides = [2 ** int(name[-1]) for name in features]  # p3 and res3 both have stride 8
     with reading_once():
-        dataset = dataset or training_data(cfg)
+        if dataset is None:
+            cfg = thawed(cfg)
+            settle_resolution(cfg)
+            dataset = training_data(cfg)
     anchors = cluster_anchors(training_boxes(cfg, dataset), strides, max(cfg.SEED, 0))
     anchors.previous_shapes = anchor_shapes(cfg.MODEL.ANCHOR_GENERATOR.SIZES, cfg.MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS)
     return anchors

@@ -7,7 +7,7 @@ from typing import Any
 
 from efpn_d2.core.errors import UserError, require_detectron2
 from efpn_d2.core.settings import from_pairs
-from efpn_d2.inference.detector import ImageDetector, Score
+from efpn_d2.inference.detector import ImageDetector, Score, given_score
 from efpn_d2.inference.onnx_model import MIN_SCORE_KEY, OnnxTileModel
 from efpn_d2.inference.scenes import TileModel
 from efpn_d2.inference.settings import ModelSettings
@@ -24,10 +24,13 @@ class Detector(ImageDetector):
         score: the least score to report. "auto" takes the model's own for each class, which are in `thresholds`.
             None gives all that evaluation would see.
         device: such as "cpu" or "cuda:1". A GPU by default, if there is one. `runs_on` says which was taken.
-        bands: the bands to read as red, green and blue, from 1. By default, those of training.
+        bands: those to read, from 1, beginning with red, green and blue. By default, those of training.
         value_range: the values to read as black and white, in images of more than 8 bits. By default, those
             of training if it had any, or else each image's own.
-        resolution: resample georeferenced images to this many metres a pixel.
+        resolution: resample georeferenced images to this many metres a pixel, in place of the model's own. 0 reads
+            them as they are.
+        classes: report only these.
+        aoi: a GeoJSON file, GeoPackage or Shapefile of the area to search.
         scales: detect at each of these scales, and merge.
         flip: also detect on the mirrored image.
         overrides: config `KEY, VALUE, ...` pairs. Keys that the weights depend on are refused.
@@ -46,14 +49,15 @@ class Detector(ImageDetector):
         bands: Sequence[int] | None = None,
         value_range: Sequence[float] | None = None,
         resolution: float | None = None,
+        classes: Sequence[str] | None = None,
+        aoi: str | Path | None = None,
         scales: Sequence[float] | None = None,
         flip: bool | None = None,
         overrides: Sequence[Any] = (),
     ) -> None:
-        if score is not None and score != "auto" and (isinstance(score, str) or not 0 <= score <= 1):
-            raise UserError(f"The score must be from 0 to 1, not {score}.")
-        if resolution is not None and not resolution > 0:
-            raise UserError(f"The resolution must be above 0 metres a pixel, not {resolution}.")
+        given = given_score(score)
+        if resolution is not None and not resolution >= 0:
+            raise UserError(f"The resolution must be 0 or more metres a pixel, not {resolution}.")
         named = {
             "MODEL.DEVICE": device,
             "EFPN.BANDS": bands,
@@ -63,8 +67,8 @@ class Detector(ImageDetector):
         }
         changes = from_pairs(overrides) | {key: value for key, value in named.items() if value is not None}
         # A model drops faint detections itself, which must not overrule the score that was asked for.
-        min_score = 1.0 if score is None or isinstance(score, str) or MIN_SCORE_KEY in changes else score
-        super().__init__(*_open_model(model, changes, min_score), score, resolution)
+        min_score = 1.0 if given is None or MIN_SCORE_KEY in changes else given
+        super().__init__(*_open_model(model, changes, min_score), score, resolution, classes, aoi)
         logger.info("Running on %s.", self.runs_on)
         if model is None:
             # A warning, so that it shows without any logging set up: other objects would silently go unfound.

@@ -8,10 +8,10 @@ import io
 import sys
 from collections.abc import Callable, Sequence
 
-from efpn_d2.cli import anchors, demo, export, inspect, predict, score, tile, train
+from efpn_d2.cli import anchors, convert, demo, export, inspect, predict, score, tile, train
 from efpn_d2.core.errors import UserError
 
-_COMMANDS = (train, predict, score, inspect, tile, anchors, export, demo)
+_COMMANDS = (train, predict, score, inspect, convert, tile, anchors, export, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -52,8 +52,10 @@ def add_efpn_config(cfg: CfgNode) -> None:
     # True, False, or "auto": as the training labels are. None is False, and lets yacs merge any of the three.
     ours.ORIENTED = None
     ours.PRECISION = "auto"  # or fp32, bf16, fp16
-    ours.BANDS = []  # the bands to read as red, green and blue, from 1; empty: as the file says
+    ours.BANDS = []  # those to read, from 1, with red, green and blue first; empty: all that the training images have
     ours.VALUE_RANGE = []  # black and white, for images of over 8 bits; empty: each image's own
+    ours.RESOLUTION = []  # metres a pixel, or [finest, coarsest]; 0: never resample; empty: the training images'
+    ours.HOLD_OUT = False  # divide a dataset with no splits that is in both DATASETS.TRAIN and DATASETS.TEST
     ours.CLUSTER_ANCHORS = False  # fit the anchors to the training boxes before the first step
 
     tiles = ours.TILES = CfgNode()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 Window = tuple[int, int, int, int]  # x0, y0, x1, y1 in pixels
+Box = tuple[float, float, float, float]  # the same, where it need not be whole pixels
 Size = tuple[int, int]  # width, height
 
 

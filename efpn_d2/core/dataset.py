@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,6 +22,7 @@ class Dataset:
         notes: counts of what was repaired or left out.
         categories: the class of each category id, for a COCO file.
         known_files: every path that its reader used, or counted in `notes`.
+        sought: classes that were looked for in it, so that it teaches them even if it has none of them.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Dataset:
     notes: Counter[str] = field(default_factory=Counter)
     categories: dict[int, str] = field(default_factory=dict)
     known_files: frozenset[str] = frozenset()
+    sought: tuple[str, ...] = ()
 
     @property
     def repeats_a_scene_name(self) -> bool:
@@ -83,6 +85,13 @@ class Dataset:
 
         scenes = [replace(s, labels=renumbered(s.labels), published=renumbered(s.published)) for s in self.scenes]
         return replace(self, classes=tuple(classes), scenes=scenes)
+
+    def with_renamed_classes(self, renamed: Mapping[str, str]) -> "Dataset":
+        """Classes that get one name become one."""
+        new_names = {class_key(old): new for old, new in renamed.items()}
+        names = tuple(new_names.get(class_key(name), name) for name in self.classes)
+        categories = {number: new_names.get(class_key(name), name) for number, name in self.categories.items()}
+        return replace(self, classes=names, categories=categories).with_classes(class_union(names))
 
 
 def class_key(name: str) -> str:

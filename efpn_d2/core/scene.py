@@ -62,6 +62,7 @@ class Scene:
         published: as the file gave them.
         oriented: whether its dataset's polygons follow their objects. If not, they only bound them.
         labelled_classes: the `class_key` of each class that its dataset labels. None: all.
+        area: the part of the image that was labelled and belongs to this split; see `core.areas`. None: all.
     """
 
     name: str
@@ -73,6 +74,7 @@ class Scene:
     coco_id: int | str | None = None
     oriented: bool = False
     labelled_classes: frozenset[str] | None = None
+    area: Any = None
 
     @property
     def image_id(self) -> int | str:

@@ -1,9 +1,12 @@
 """Varying the colours of a training sample."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from PIL import Image, ImageEnhance
+
+from efpn_d2.images.bands import through_pillow
 
 _GREY_SPREAD = 2  # between a pixel's bands, which JPEG may not keep equal
 _SAMPLING_STEP = 8
@@ -15,7 +18,7 @@ class ColorChanges:
 
     Attributes:
         jitter: brightness, contrast and saturation vary by up to this share.
-        band_shuffle: the share of samples whose three bands change places.
+        band_shuffle: the share of samples whose first three bands change places.
         grey_inversion: the share of grey samples that are made negatives.
     """
 
@@ -23,21 +26,25 @@ class ColorChanges:
     band_shuffle: float
     grey_inversion: float
 
-    def apply(self, rgb: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        grey = _is_grey(rgb)
+    def apply(self, pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        grey = _is_grey(pixels)
         if self.jitter:
-            image = Image.fromarray(rgb)
-            for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
-                image = enhancer(image).enhance(1 + random.uniform(-self.jitter, self.jitter))
-            rgb = np.asarray(image)
+            factors = 1 + random.uniform(-self.jitter, self.jitter, 3)
+            pixels = through_pillow(pixels, partial(_enhanced, factors))
         if random.random() < self.band_shuffle:
-            rgb = rgb[..., random.permutation(3)]
+            pixels = pixels[..., [*random.permutation(3), *range(3, pixels.shape[2])]]
         # In a thermal image the same object is brighter than the ground at one hour, and darker at another.
         if random.random() < self.grey_inversion and grey:
-            rgb = 255 - rgb
-        return rgb
+            pixels = 255 - pixels
+        return pixels
 
 
-def _is_grey(rgb: np.ndarray) -> bool:
+def _enhanced(factors: np.ndarray, image: Image.Image) -> Image.Image:
+    for enhancer, factor in zip((ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color), factors.tolist()):
+        image = enhancer(image).enhance(factor)
+    return image
+
+
+def _is_grey(pixels: np.ndarray) -> bool:
     """By most of its pixels, since the padding of a crop is not."""
-    return bool(np.median(np.ptp(rgb[::_SAMPLING_STEP, ::_SAMPLING_STEP], axis=2)) <= _GREY_SPREAD)
+    return bool(np.median(np.ptp(pixels[::_SAMPLING_STEP, ::_SAMPLING_STEP], axis=2)) <= _GREY_SPREAD)

@@ -4,13 +4,19 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from pathlib import Path
 
 from detectron2.config import CfgNode
 
+from efpn_d2.core.areas import resized
 from efpn_d2.core.dataset import Dataset, class_key, class_union, concatenate
 from efpn_d2.core.errors import UserError
+from efpn_d2.core.scene import Scene
 from efpn_d2.data.registry import is_registered, read_registered
-from efpn_d2.formats.catalog import locate
+from efpn_d2.formats.catalog import ALL_SPLITS, locate
+from efpn_d2.images.finding import full_path
+from efpn_d2.images.resolution import AS_IT_IS, resampling_into
+from efpn_d2.images.survey import facts_of
 from efpn_d2.modeling.compat import quiet_iopath
 
 AlreadyRead = dict[Hashable, Dataset]
@@ -44,11 +50,30 @@ def read_dataset(spec: str, default_split: str) -> Dataset:
     return known[spec, default_split]
 
 
+def _read_side(cfg: CfgNode, spec: str, side: str) -> Dataset:
+    """A dataset with no splits that is both trained and tested on is divided, so that it is not scored by heart."""
+    dataset = read_dataset(spec, side)
+    others = cfg.DATASETS.TEST if side == "train" else cfg.DATASETS.TRAIN
+    on_both_sides = _spelling(spec) in map(_spelling, others)
+    if (
+        not (cfg.EFPN.HOLD_OUT and on_both_sides)
+        or dataset.split
+        or is_registered(spec)
+        or spec.endswith(f":{ALL_SPLITS}")
+    ):
+        return dataset
+    return replace(read_dataset(f"{spec}:{side}", side), name=spec)
+
+
+def _spelling(spec: str) -> str:
+    return full_path(Path(spec).expanduser())
+
+
 def training_parts(cfg: CfgNode) -> list[Dataset]:
     """Each of DATASETS.TRAIN, numbered by the model's classes."""
     if not cfg.DATASETS.TRAIN:
         raise UserError("DATASETS.TRAIN is empty. Give it a dataset's name or path.")
-    parts = [read_dataset(spec, "train").with_images() for spec in cfg.DATASETS.TRAIN]
+    parts = [_read_side(cfg, spec, "train").with_images() for spec in cfg.DATASETS.TRAIN]
     for part in parts:
         if not part.labelled:
             raise UserError(f"There are no labels to train on in {part.summary()} docs/datasets.md shows the layouts.")
@@ -58,19 +83,29 @@ def training_parts(cfg: CfgNode) -> list[Dataset]:
 
 
 def training_data(cfg: CfgNode) -> Dataset:
-    return concatenate(training_parts(cfg), " + ".join(cfg.DATASETS.TRAIN))
+    """All of DATASETS.TRAIN, with its georeferenced scenes at EFPN.RESOLUTION."""
+    dataset = concatenate(training_parts(cfg), " + ".join(cfg.DATASETS.TRAIN))
+    if not any(cfg.EFPN.RESOLUTION):
+        return dataset
+    return replace(dataset, scenes=[_at_resolution(scene, cfg.EFPN.RESOLUTION) for scene in dataset.scenes])
+
+
+def _at_resolution(scene: Scene, resolutions: list[float]) -> Scene:
+    metres = facts_of(scene.image).metres if scene.image else None
+    zoom = resampling_into(metres, resolutions) if metres else AS_IT_IS
+    return scene if zoom == AS_IT_IS else resized(scene, zoom)
 
 
 def classes_in_data(cfg: CfgNode) -> tuple[str, ...]:
     """A path that is both trained and tested on is one dataset, though a rare class may miss its train split."""
-    trained = [read_dataset(spec, "train").classes for spec in cfg.DATASETS.TRAIN]
-    tested = [read_dataset(spec, "val").classes for spec in cfg.DATASETS.TEST if spec in cfg.DATASETS.TRAIN]
+    trained = [_read_side(cfg, spec, "train").classes for spec in cfg.DATASETS.TRAIN]
+    tested = [_read_side(cfg, spec, "val").classes for spec in cfg.DATASETS.TEST if spec in cfg.DATASETS.TRAIN]
     return class_union(*trained, *tested)
 
 
 def _with_labelled_classes(part: Dataset, labelled_by_any: set[str]) -> Dataset:
     """A dataset says nothing about a class that only the others label."""
-    own = frozenset(map(class_key, part.classes))
+    own = frozenset(map(class_key, (*part.classes, *part.sought))) & labelled_by_any
     if own == labelled_by_any:
         return part
     return replace(part, scenes=[replace(scene, labelled_classes=own) for scene in part.scenes])
@@ -78,7 +113,7 @@ def _with_labelled_classes(part: Dataset, labelled_by_any: set[str]) -> Dataset:
 
 def evaluation_dataset(cfg: CfgNode, name: str) -> Dataset:
     """A test dataset, numbered by the model's classes."""
-    dataset = read_dataset(name, "val").with_images()
+    dataset = _read_side(cfg, name, "val").with_images()
     return dataset.with_classes(cfg.EFPN.CLASSES or dataset.classes)
 
 

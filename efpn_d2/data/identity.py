@@ -1,7 +1,7 @@
 """Telling whether two datasets hold the same scenes, wherever their files lie."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from efpn_d2.core.dataset import Dataset
@@ -36,7 +36,15 @@ def change_in_scenes(before: list[str], now: list[str]) -> str | None:
 
 def count_shared_images(test: Dataset, train: Dataset) -> int:
     """How many of the test images are training images, or copies of them."""
-    sizes = [{scene.image: scene.image.stat().st_size for scene in d.scenes if scene.image} for d in (test, train)]
-    in_both = set(sizes[0].values()) & set(sizes[1].values())
-    tested, trained = ([fingerprint(path) for path, size in own.items() if size in in_both] for own in sizes)
-    return sum(map(set(trained).__contains__, tested))
+    sizes = [[(scene, scene.image.stat().st_size) for scene in d.scenes if scene.image] for d in (test, train)]
+    in_both = {size for _, size in sizes[0]} & {size for _, size in sizes[1]}
+    tested, trained = ([(fingerprint(s.image), s) for s, size in own if s.image and size in in_both] for own in sizes)
+    copies = defaultdict(list)
+    for content, scene in trained:
+        copies[content].append(scene)
+    return sum(any(_share_ground(scene, copy) for copy in copies[content]) for content, scene in tested)
+
+
+def _share_ground(first: Scene, second: Scene) -> bool:
+    """Of two scenes of one image."""
+    return first.area is None or second.area is None or first.area.intersection(second.area).area > 1

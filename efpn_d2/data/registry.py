@@ -99,7 +99,8 @@ def as_record(scene: Scene) -> dict[str, Any]:
         for box, label, difficulty in zip(labels.boxes.tolist(), labels.classes.tolist(), labels.difficulty.tolist())
     ]
     size = {"width": scene.width, "height": scene.height}
-    return {"file_name": str(scene.image), "image_id": scene.image_id, **size, "annotations": annotations}
+    area = {} if scene.area is None else {"labelled_area": scene.area}
+    return {"file_name": str(scene.image), "image_id": scene.image_id, **size, **area, "annotations": annotations}
 
 
 def _entry(item: dict[str, Any], classes: Sequence[str], where: str) -> Entry:

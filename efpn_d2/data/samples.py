@@ -18,7 +18,7 @@ from efpn_d2.core.settings import flatten
 from efpn_d2.data.colors import ColorChanges
 from efpn_d2.data.sampling import build_view_sampler
 from efpn_d2.data.view import Targets
-from efpn_d2.images.bands import Rendering
+from efpn_d2.images.bands import Rendering, channel_order
 from efpn_d2.images.cache import SceneImages
 from efpn_d2.modeling.abilities import understands_ignored_boxes, understands_unlabelled_classes
 from efpn_d2.modeling.inputs import image_tensor
@@ -77,7 +77,7 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
             return self.mapper(sample) if self.mapper else sample
 
     def _augment(self, rgb: np.ndarray, targets: Targets, oriented: bool) -> tuple[np.ndarray, Targets]:
-        order = slice(None, None, -1 if self.format == "BGR" else 1)
+        order = channel_order(rgb.shape[2], self.format)
         augmented = T.AugInput(rgb[..., order].copy(), boxes=targets.boxes)
         transforms = T.AugmentationList(self.augmentations)(augmented)
 

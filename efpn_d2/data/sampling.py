@@ -7,12 +7,13 @@ number of loader workers.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from itertools import chain, islice, repeat
+from itertools import chain, compress, islice, repeat
 
 import numpy as np
 from detectron2.config import CfgNode
 
 from efpn_d2.core.affine import Flips
+from efpn_d2.core.areas import touches
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.scene import Scene
@@ -85,6 +86,8 @@ class TileSampler(ViewSampler):
             tiles = training_tiles(labels, scene.width, scene.height, self.tiling, self.min_visible)
         else:
             tiles = self.tiling.tiles(scene.width, scene.height)
+        if scene.area is not None:
+            tiles = list(compress(tiles, touches(scene.area, np.array([tile.window for tile in tiles]))))
         pieces = clip_labels(labels, np.array([tile.window for tile in tiles]))
         occupied = set(pieces.window[shows_enough(pieces.share, self.min_visible)].tolist())
         for index, tile in enumerate(tiles):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from detectron2.config import CfgNode
 
+from efpn_d2.core.areas import random_point
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.geometry import sides
 from efpn_d2.core.scene import CUT, Scene
@@ -71,6 +72,8 @@ class SpotPicker:
             chosen = random.choice(self.too_long)
             return self.scenes[self.scene_of[chosen]], random.uniform(self.boxes[chosen, :2], self.boxes[chosen, 2:])
         scene = self.scenes[random.integers(len(self.scenes))]
+        if scene.area is not None:
+            return scene, random_point(scene.area, random)
         return scene, random.random(2) * (scene.width, scene.height)
 
     def _pick_object(self, random: np.random.Generator) -> int:

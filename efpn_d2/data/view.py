@@ -8,13 +8,16 @@ import numpy as np
 from PIL import Image
 
 from efpn_d2.core.affine import Affine, Flips, Size, Window
+from efpn_d2.core.areas import pixels_outside
 from efpn_d2.core.geometry import corners, intersection, sides
 from efpn_d2.core.scene import CUT, Scene
+from efpn_d2.images.bands import through_pillow
 from efpn_d2.images.cache import SceneImages
 from efpn_d2.tiling.clipping import clip, shows_enough
 from efpn_d2.tiling.size_ranges import SizeRange
 
 _PADDING = (124, 116, 104)  # ImageNet's mean, which the network sees as zero
+FURTHER_BANDS_MEAN = 115
 _SMALLEST_SIDE = 2  # pixels of the view
 _FAR_LARGER = 1.5
 
@@ -67,7 +70,7 @@ class View:
         return Targets(pieces.boxes[kept], shown[kept], labels.classes[pieces.object[kept]], ignored[kept], linear)
 
     def pixels(self, images: SceneImages) -> np.ndarray:
-        """(height, width, 3) RGB."""
+        """(height, width, bands), beginning with RGB."""
         pixels = self._read_turned(images) if self.angle else self._read(self.window, self.size, images)
         return self.flips.of_pixels(pixels)
 
@@ -76,14 +79,19 @@ class View:
         return Affine.rotation(self.angle, (self.size[0] / 2, self.size[1] / 2))
 
     def _read(self, window: Window, size: Size, images: SceneImages) -> np.ndarray:
-        """`window` at `size`, padded where it leaves the scene."""
+        """`window` at `size`, blank where it leaves the scene or its area."""
         assert self.scene.image is not None
         (inside,) = intersection(np.array([window]), np.array([[0, 0, self.scene.width, self.scene.height]]))
         x0, y0, x1, y1 = Affine.from_window(window, size)(inside.reshape(2, 2)).round().astype(int).ravel().tolist()
-        pixels = np.tile(np.array(_PADDING, np.uint8), size[0] * size[1]).reshape(size[1], size[0], 3)
+        blank = np.array([*_PADDING, *[FURTHER_BANDS_MEAN] * (images.rendering.channels - 3)], np.uint8)
+        pixels = np.tile(blank, size[0] * size[1]).reshape(size[1], size[0], -1)
         if x1 > x0 and y1 > y0:
             with images.open(self.scene.image) as image:
-                pixels[y0:y1, x0:x1] = image.read(tuple(inside.tolist()), (x1 - x0, y1 - y0))
+                # A scene that was brought to the run's resolution has another size than its file.
+                in_file = inside * np.tile([image.width / self.scene.width, image.height / self.scene.height], 2)
+                pixels[y0:y1, x0:x1] = image.read(tuple(in_file.tolist()), (x1 - x0, y1 - y0))
+        if self.scene.area is not None and (outside := pixels_outside(self.scene.area, window, size)) is not None:
+            pixels[outside] = blank
         return pixels
 
     def _read_turned(self, images: SceneImages) -> np.ndarray:
@@ -93,12 +101,11 @@ class View:
         outer_window = (x0 - margin, y0 - margin, x1 + margin, y1 + margin)
         width, height = self.size
         outer_size = round(width * (1 + 2 * margin / (x1 - x0))), round(height * (1 + 2 * margin / (y1 - y0)))
-        outer = Image.fromarray(self._read(outer_window, outer_size, images))
+        outer = self._read(outer_window, outer_size, images)
         centred = Affine(c=(outer_size[0] - width) / 2, f=(outer_size[1] - height) / 2)
         to_outer = self._turn.inverse().then(centred)
-        return np.asarray(
-            outer.transform(self.size, Image.Transform.AFFINE, astuple(to_outer), Image.Resampling.BILINEAR)
-        )
+        turning = self.size, Image.Transform.AFFINE, astuple(to_outer), Image.Resampling.BILINEAR
+        return through_pillow(outer, lambda picture: picture.transform(*turning))
 
 
 def _around_mapped_ellipses(boxes: np.ndarray, affine: Affine) -> np.ndarray:

@@ -17,6 +17,7 @@ from efpn_d2.core.outputs import refuse_if_protected, saving
 from efpn_d2.core.settings import Settings, flatten
 from efpn_d2.engine.models import load_network
 from efpn_d2.formats.synthetic import synthetic_scene
+from efpn_d2.images.bands import channel_order
 from efpn_d2.images.finding import full_path
 from efpn_d2.inference.onnx_model import INPUTS, LABEL_OFFSET_KEY, OnnxTileModel, import_extra, output_names
 from efpn_d2.modeling.inputs import as_detections, image_tensor
@@ -36,7 +37,7 @@ _EXPORTABLE = {
 
 
 class TileGraph(nn.Module):
-    """From one (height, width, 3) RGB tile of bytes to its boxes, scores and classes.
+    """From one (height, width, bands) tile of bytes to its boxes, scores and classes.
 
     An oriented model gives polygons for boxes, and before suppression, for which ONNX has no operator.
     """
@@ -44,7 +45,7 @@ class TileGraph(nn.Module):
     def __init__(self, cfg: CfgNode, network: Any) -> None:
         super().__init__()
         self.network = network
-        self.bgr = cfg.INPUT.FORMAT == "BGR"
+        self.order = channel_order(len(cfg.MODEL.PIXEL_MEAN), cfg.INPUT.FORMAT)
         self.thresholds = _proposal_thresholds(network)
 
     def forward(self, image: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
@@ -54,7 +55,7 @@ class TileGraph(nn.Module):
             setattr(network.proposal_generator, name, (min_score >= 0) * value)
         height, width = image.shape[:2]
         planes = image.float().permute(2, 0, 1)
-        planes = ((planes.flip(0) if self.bgr else planes) - network.pixel_mean) / network.pixel_std
+        planes = (planes[self.order] - network.pixel_mean) / network.pixel_std
         multiple = network.backbone.size_divisibility
         right, bottom = ((side + multiple - 1) // multiple * multiple - side for side in (width, height))
         images = ImageList(F.pad(planes, (0, right, 0, bottom))[None], [(height, width)])
@@ -65,9 +66,8 @@ class TileGraph(nn.Module):
         rois = proposals.proposal_boxes.tensor
         padded = Boxes(torch.cat([rois.new_ones(1, 4), rois]))  # ONNX's GroupNorm cannot take an empty batch
         if heads.refining_head is None:
-            pooled = heads.box_pooler([features[name] for name in heads.box_in_features], [padded])
             predictor = heads.box_predictor
-            logits, deltas = (output[1:] for output in predictor(heads.box_head(pooled)))
+            logits, deltas = (output[1:] for output in heads.classify(features, [padded]))
             boxes = predictor.box2box_transform.apply_deltas(deltas, rois)
             scores = predictor.with_objectness(logits.softmax(dim=1), proposals.objectness_logits)
         else:
@@ -98,7 +98,7 @@ def export_onnx(model: str | Path | None, path: Path, changes: Settings) -> floa
     refuse_if_protected(path, _sources(model))
     cfg, network = load_network(model, {**changes, "MODEL.DEVICE": "cpu"})
     _refuse_what_cannot_export(cfg)
-    inputs = torch.as_tensor(_sample(_TRACED_SIZE)), torch.tensor(-1.0)
+    inputs = torch.as_tensor(_sample(cfg, _TRACED_SIZE)), torch.tensor(-1.0)
     outputs = output_names(cfg.EFPN.ORIENTED is True)
     axes = {INPUTS[0]: {0: "height", 1: "width"}} | {name: {0: "detections"} for name in outputs}
     with saving(path, _sources(model)) as partial:
@@ -160,8 +160,9 @@ def _proposal_thresholds(network: Any) -> dict[str, float]:
     }
 
 
-def _sample(size: tuple[int, int]) -> np.ndarray:
-    return np.array(synthetic_scene(*size, np.random.default_rng(0))[0])
+def _sample(cfg: CfgNode, size: tuple[int, int]) -> np.ndarray:
+    rgb = np.array(synthetic_scene(*size, np.random.default_rng(0))[0])
+    return rgb.take(np.arange(len(cfg.MODEL.PIXEL_MEAN)) % 3, axis=2)
 
 
 def _compare(cfg: CfgNode, network: Any, exported: OnnxTileModel) -> float:
@@ -170,7 +171,7 @@ def _compare(cfg: CfgNode, network: Any, exported: OnnxTileModel) -> float:
         setattr(network.proposal_generator, name, 0.0)
     network.roi_heads.box_predictor.test_score_thresh = 0.0
     agreed = []
-    for tile in map(_sample, _CHECKED_SIZES):
+    for tile in (_sample(cfg, size) for size in _CHECKED_SIZES):
         with torch.no_grad():
             expected = as_detections(network([{"image": image_tensor(tile, cfg.INPUT.FORMAT)}])[0]["instances"])
         agreed += _found_again(expected[:_COMPARED], exported.detect(tile, -1.0))

@@ -14,10 +14,8 @@ from efpn_d2.engine.torch_model import TorchTileModel
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.modeling.build import build_fast_model
 from efpn_d2.weights.loading import load_trained
-from efpn_d2.weights.reading import read_weights
+from efpn_d2.weights.reading import SHIPPED_MODEL, read_weights
 from efpn_d2.weights.run_folder import RunFolder
-
-SHIPPED_MODEL = Path(__file__).parent.parent / "shipped" / "nwpu.safetensors"
 
 
 def load_network(model: str | Path | None, changes: Settings, min_score: float = 1.0) -> tuple[CfgNode, nn.Module]:

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from pathlib import Path
 
 from detectron2.config import CfgNode
 
@@ -13,12 +14,19 @@ from efpn_d2.core.settings import AUTO, flatten
 from efpn_d2.data.contrast import keeps_its_contrast
 from efpn_d2.data.datasets import classes_in_data, evaluation_data, training_data, training_parts
 from efpn_d2.data.identity import count_shared_images
+from efpn_d2.data.imagery import describe_imagery, settle_imagery
 from efpn_d2.data.scales import settle_scales
 from efpn_d2.data.schedule import steps_for
 from efpn_d2.engine.ranks import on_main_rank
 from efpn_d2.images.bands import Rendering
 from efpn_d2.modeling.abilities import can_be_oriented
-from efpn_d2.weights.architecture import KEYS_FROM_WEIGHTS, match_trunk_and_weights
+from efpn_d2.weights.architecture import (
+    has_trained_proposals,
+    ignores_anchors,
+    is_from_weights,
+    match_trunk_and_weights,
+)
+from efpn_d2.weights.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +34,7 @@ logger = logging.getLogger(__name__)
 FILLED_IN_KEYS = (
     "EFPN.BANDS",
     "EFPN.VALUE_RANGE",
+    "EFPN.RESOLUTION",
     "EFPN.CROPS.ZOOM",
     "EFPN.TEST.SCALES",
     "EFPN.TEST.FITTED_SCALES",
@@ -34,7 +43,7 @@ FILLED_IN_KEYS = (
 
 
 def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: bool = False) -> CfgNode:
-    """A copy with the device, seed, trunk, classes, shape, scales, schedule and anchors settled.
+    """A copy with the device, seed, network, bands, resolution, classes, shape, scales, schedule and anchors settled.
 
     What `cfg` leaves to be worked out is taken from `run`, the config of the run in its folder, if there is one.
     `users_samples` says that the user's own loader or mapper makes the training samples.
@@ -43,6 +52,8 @@ def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: boo
     cfg = thawed(cfg)
     settle_device(cfg, insisted=False)
     check_config(cfg)
+    if cfg.MODEL.WEIGHTS and (folder := Path(cfg.MODEL.WEIGHTS).expanduser()).is_dir():
+        cfg.MODEL.WEIGHTS = str(RunFolder(folder).trained_model() or folder)
     if run:
         _take_what_was_worked_out(cfg, run)
     elif changes := on_main_rank(lambda: match_trunk_and_weights(cfg)):
@@ -53,9 +64,11 @@ def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: boo
     if cfg.SEED < 0:
         cfg.SEED = on_main_rank(lambda: secrets.randbits(31))
 
+    settle_imagery(cfg, is_new_run=not run, users_samples=users_samples)
     train, fitting_scales = training_data(cfg), not cfg.EFPN.TEST.SCALES
     _fit_to(cfg, train)
     _describe_data(cfg, train)
+    describe_imagery(cfg, train)
     _settle_orientation(cfg, train, users_samples)
     if not run:
         _settle_inversion(cfg, train)
@@ -67,11 +80,7 @@ def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: boo
             "For this many objects, the schedule is %d steps. SOLVER.MAX_ITER sets another.", cfg.SOLVER.MAX_ITER
         )
     if cfg.EFPN.CLUSTER_ANCHORS:
-        from efpn_d2.anchors.fit import fit_anchors  # scikit-learn takes a second to import
-
-        anchors = on_main_rank(lambda: fit_anchors(cfg, train))
-        anchors.apply_to(cfg)
-        logger.info("%s", anchors.report())
+        _settle_anchors(cfg, train)
     return cfg
 
 
@@ -113,6 +122,19 @@ def _settle_orientation(cfg: CfgNode, train: Dataset, users_samples: bool) -> No
         logger.info("The model is upright. If your loader or mapper keeps gt_polygons right, set EFPN.ORIENTED True.")
 
 
+def _settle_anchors(cfg: CfgNode, train: Dataset) -> None:
+    """A trained proposal stage is worth more than new anchors, unless its own are far from these objects."""
+    from efpn_d2.anchors.fit import fit_anchors  # scikit-learn takes a second to import
+
+    anchors = on_main_rank(lambda: fit_anchors(cfg, train))
+    if on_main_rank(lambda: has_trained_proposals(cfg)) and (ignores_anchors(cfg) or anchors.previous_ones_fit):
+        cfg.EFPN.CLUSTER_ANCHORS = False
+        logger.info("The anchors of %s suit these objects, and are kept.", cfg.MODEL.WEIGHTS)
+    else:
+        anchors.apply_to(cfg)
+        logger.info("%s", anchors.report())
+
+
 def _settle_inversion(cfg: CfgNode, train: Dataset) -> None:
     augment, rendering = cfg.EFPN.AUGMENT, Rendering.from_config(flatten(cfg))
     if augment.CHECK_CONTRAST and augment.GREY_INVERSION and on_main_rank(lambda: keeps_its_contrast(train, rendering)):
@@ -132,7 +154,7 @@ def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
     if cfg.EFPN.CLUSTER_ANCHORS:
         keys += ["MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS", "EFPN.CLUSTER_ANCHORS"]
     if cfg.MODEL.WEIGHTS and cfg.MODEL.WEIGHTS == run.MODEL.WEIGHTS:
-        keys += KEYS_FROM_WEIGHTS
+        keys += [key for key in stored if is_from_weights(key, given)]
     if not cfg.EFPN.CLASSES and set(map(class_key, classes_in_data(cfg))) <= set(map(class_key, run.EFPN.CLASSES)):
         keys.append("EFPN.CLASSES")
     set_values(cfg, {key: stored[key] for key in keys})

@@ -17,7 +17,9 @@ from efpn_d2.core.settings import flatten
 from efpn_d2.data.registry import as_record
 from efpn_d2.engine.ranks import wait_for_ranks
 from efpn_d2.engine.torch_model import TorchTileModel
+from efpn_d2.images.bands import channel_order
 from efpn_d2.images.opening import open_image
+from efpn_d2.inference.resampling import own_resampling
 from efpn_d2.inference.scenes import SceneDetector
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.modeling.inputs import as_instances
@@ -40,21 +42,22 @@ class SceneModel:
     def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
         self.tile_model = TorchTileModel(cfg, model)
         self.detector = SceneDetector(self.tile_model, ModelSettings.from_config(flatten(cfg)))
-        self.bgr = cfg.INPUT.FORMAT == "BGR"
+        self.to_rgb = channel_order(len(cfg.MODEL.PIXEL_MEAN), cfg.INPUT.FORMAT)
 
     def __call__(self, batch: list[Item]) -> list[Item]:
         return [self._detect_in_pixels(item) if "image" in item else self._detect_in_file(item) for item in batch]
 
     def _detect_in_file(self, item: Item) -> Item:
         with open_image(Path(item["file_name"]), self.detector.settings.rendering) as image:
-            result = self.detector(image, keep_proposals=True)
+            resampling = own_resampling(image, self.detector.settings.resolutions, item["file_name"])
+            result = self.detector(image, resampling=resampling, area=item.get("labelled_area"), keep_proposals=True)
         instances = as_instances(result.detections, image.width, image.height)
         return {"instances": instances, "tile_proposals": result.tile_proposals}
 
     def _detect_in_pixels(self, item: Item) -> Item:
         """From a user's loader, which may have resized them."""
-        planes = item["image"].flip(0) if self.bgr else item["image"]
-        image = open_image(planes.float().round().clamp(0, 255).byte().permute(1, 2, 0).numpy())
+        pixels = item["image"][self.to_rgb].float().round().clamp(0, 255).byte().permute(1, 2, 0).numpy()
+        image = open_image(pixels, self.detector.settings.rendering.in_order())
         found = self.detector(image).detections
         width, height = item.get("width", image.width), item.get("height", image.height)
         to_scene = Affine.to_window((image.width, image.height), (0, 0, width, height))

@@ -14,7 +14,7 @@ from efpn_d2.core.geometry import area, corners, intersection
 from efpn_d2.evaluation.average_precision import Curve, first_claims
 from efpn_d2.evaluation.protocols import PROTOCOLS, SIZE_BANDS
 from efpn_d2.evaluation.scores import Scores
-from efpn_d2.evaluation.truth import Truth, gather_detections, gather_truth
+from efpn_d2.evaluation.truth import Truth, are_judged, gather_detections, gather_truth
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class _Ranking:
     def curves(self, objects: np.ndarray | bool = True, misses: np.ndarray | bool = True) -> dict[str, Curve]:
         """The masks say which objects count, and which detections do if they find none."""
         counted = self.truth.counted & objects
-        judged = np.where(self.nearest >= 0, counted[self.nearest], misses) & (self.hits | ~self.in_crowd)
+        judged = are_judged(self.nearest, self.hits, self.in_crowd, counted, misses)
         totals = np.bincount(self.truth.classes[counted], minlength=len(self.classes)).tolist()
         by_class = zip(self.classes, np.split(self.hits, self.class_ends), np.split(judged, self.class_ends), totals)
         return {name: Curve.from_hits(hits[own], total) for name, hits, own, total in by_class if total}

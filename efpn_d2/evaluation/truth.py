@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from efpn_d2.core.areas import Area, holds_centres
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.scene import CROWD, CUT, PLAIN, Labels
@@ -61,8 +62,13 @@ def gather_truth(dataset: Dataset, protocol: str) -> Truth:
 
 def gather_detections(dataset: Dataset, found: Mapping[str, Detections]) -> tuple[np.ndarray, Detections]:
     """The scene of each detection, and the detections, scene by scene."""
-    parts = [found.get(scene.name, Detections()) for scene in dataset.scenes]
+    parts = [_in_area(found.get(scene.name, Detections()), scene.area) for scene in dataset.scenes]
     return np.repeat(np.arange(len(parts)), [len(part) for part in parts]), Detections.join(parts)
+
+
+def _in_area(found: Detections, area: Area) -> Detections:
+    """Nothing is known of the ground that was not labelled."""
+    return found if area is None else found[holds_centres(area, found.polygons)]
 
 
 class Verdicts(NamedTuple):
@@ -74,8 +80,18 @@ class Verdicts(NamedTuple):
 
 
 def judge(truth: Truth, found: Detections, groups: np.ndarray, truth_groups: np.ndarray) -> Verdicts:
-    """`found` are best first. One of an object that is not counted, or inside a crowd, is neither right nor wrong."""
+    """`found` are best first."""
     nearest, _, in_crowd = truth.match(found, groups, truth_groups)
     first = first_claims(nearest)
-    judged = ((nearest < 0) | truth.counted[nearest]) & (first | ~in_crowd)
+    judged = are_judged(nearest, first, in_crowd, truth.counted)
     return Verdicts(nearest, first & judged, ~first & judged)
+
+
+def are_judged(
+    nearest: np.ndarray, first: np.ndarray, in_crowd: np.ndarray, counted: np.ndarray, misses: np.ndarray | bool = True
+) -> np.ndarray:
+    """A detection of an object that is not `counted`, or inside a crowd, is neither right nor wrong.
+
+    `first` marks those that are the first to find their object, and `misses` those that count if they find none.
+    """
+    return np.where(nearest >= 0, counted[nearest], misses) & (first | ~in_crowd)

@@ -11,10 +11,12 @@ from typing import Any
 
 from efpn_d2.core.dataset import Dataset, concatenate
 from efpn_d2.core.errors import UserError, suggestion
-from efpn_d2.formats import coco, dota, label_files, labelme, nwpu, rsod, unlabelled, voc, yolo
+from efpn_d2.formats import coco, dota, label_files, labelme, nwpu, predicted, rsod, unlabelled, vector, voc, yolo
 from efpn_d2.formats.folders import SPLITS, Tree, child, split_of
+from efpn_d2.formats.holdout import SIDES, hold_out
 from efpn_d2.formats.overlooked import count_overlooked
 from efpn_d2.formats.published import PUBLISHED_NAMES, read_published
+from efpn_d2.formats.vector_files import VECTOR_SUFFIXES
 from efpn_d2.images.finding import full_path
 
 ALL_SPLITS = "all"
@@ -37,9 +39,10 @@ class Location:
 
 
 def open_dataset(spec: str | Path, default_split: str | None = None) -> Dataset:
-    """Read a published dataset's name, a path, or `path:split`.
+    """Read a published dataset's name, or `path`, `path:split` or `path#class_column:split`.
 
-    A path that holds several splits gives `default_split`, or else all of them.
+    A path that holds several splits gives `default_split`, or else all of them. One with none is divided if it is
+    asked for its train or val split by name.
     """
     return locate(str(spec), default_split).read(str(spec))
 
@@ -67,8 +70,8 @@ def is_dataset(spec: str) -> bool:
     """Whether `spec` can only mean a dataset, and not an image or a plain folder of them."""
     path = Path(spec).expanduser()
     if path.exists():
-        return path.is_file() and path.suffix.lower() in (".json", ".yaml", ".yml", ".xml")
-    return spec in PUBLISHED_NAMES or (":" in spec and Path(spec.rpartition(":")[0]).expanduser().exists())
+        return path.is_file() and path.suffix.lower() in (".json", ".yaml", ".yml", ".xml", *VECTOR_SUFFIXES)
+    return spec in PUBLISHED_NAMES or _parts_of(spec) is not None
 
 
 def holds_coco_labels(folder: str) -> bool:
@@ -78,16 +81,32 @@ def holds_coco_labels(folder: str) -> bool:
 def locate(spec: str, default_split: str | None = None) -> Location:
     if spec in PUBLISHED_NAMES:
         return Location(spec, None, (), lambda _: read_published(spec))
-    path, _, named_split = spec.rpartition(":")
-    if spec and Path(spec).expanduser().exists():
-        path, named_split = spec, ""
-    elif not (path and Path(path).expanduser().exists()):
+    parts = _parts_of(spec)
+    if parts is None:
         raise UserError(f"{spec} is neither a path nor a dataset name.{suggestion(spec, PUBLISHED_NAMES)}")
-    tree = Tree(Path(path).expanduser())
+    path, column, named_split = parts
+    tree = Tree(Path(path).expanduser(), column or None)
     layout = _layout_of(tree)
-    available = layout.splits(tree)
+    available, place = layout.splits(tree), f"{full_path(tree.root)}#{column}"
+    if not available and (side := split_of(named_split)) in SIDES:
+        return Location(place, side, (), lambda _: hold_out(replace(_read(layout, tree, None), name=path), side))
     split = _choose_split(path, available, named_split.casefold(), default_split)
-    return Location(full_path(tree.root), split, tuple(available), partial(_read, layout, tree))
+    return Location(place, split, tuple(available), partial(_read, layout, tree))
+
+
+def _parts_of(spec: str) -> tuple[str, str, str] | None:
+    """The path, class column and split. A path may itself hold # or :, so the longest that exists is taken."""
+    before_split, _, split = spec.rpartition(":")
+    for rest, named_split in ((spec, ""), (before_split, split)):
+        before_column, _, column = rest.rpartition("#")
+        for path, named_column in ((rest, ""), (before_column, column)):
+            if (
+                path
+                and Path(path).expanduser().exists()
+                and not (named_column and ":" in named_column and not named_split)
+            ):
+                return path, named_column, named_split
+    return None
 
 
 def _choose_split(path: str, available: list[str], named: str, default: str | None) -> str | None:
@@ -97,7 +116,7 @@ def _choose_split(path: str, available: list[str], named: str, default: str | No
     if wanted in available:
         return wanted
     if not available:
-        raise UserError(f"{path} has no splits, so none called {wanted}. Give the path alone.")
+        raise UserError(f"{path} has no splits, so none called {wanted}. Give the path alone, or with :train or :val.")
     raise UserError(
         f"{path} has no {wanted} split. Name one that it has, as in {path}:{available[0]}: {', '.join(available)}."
     )
@@ -106,7 +125,7 @@ def _choose_split(path: str, available: list[str], named: str, default: str | No
 def _read(layout: Any, tree: Tree, split: str | None) -> Dataset:
     dataset = layout.read(tree, split)
     # The files of other splits are not overlooked, and each split folder has had its own counted.
-    return dataset if split or layout is _SplitFolders else count_overlooked(dataset, tree)
+    return dataset if split or layout in (_SplitFolders, predicted) else count_overlooked(dataset, tree)
 
 
 class _SplitFolders:
@@ -121,6 +140,8 @@ class _SplitFolders:
     def matches(cls, tree: Tree) -> bool:
         if not (tree.root.is_dir() and cls.folders(tree.root)):
             return False
+        if vector.labels_all_splits(tree) and _has_only_images(next(iter(cls.folders(tree.root).values()))):
+            return False
         return not child(tree.root, "annotations", "labelTxt") and not label_files.matches(tree)
 
     @classmethod
@@ -130,19 +151,23 @@ class _SplitFolders:
     @classmethod
     def read(cls, tree: Tree, split: str | None) -> Dataset:
         folders = cls.folders(tree.root)
-        subtrees = [Tree(folders[name]) for name in ([split] if split else folders)]
+        subtrees = [Tree(folders[name], tree.class_column) for name in ([split] if split else folders)]
         dataset = concatenate([_read(_layout_of(subtree), subtree, None) for subtree in subtrees], "")
         outside = Tree(tree.root)
         outside.names = [name for name in tree.names if not split_of(name.partition("/")[0])]
         return count_overlooked(dataset, outside)
 
 
+def _has_only_images(folder: Path) -> bool:
+    return _layout_of(Tree(folder)) in (unlabelled, predicted)
+
+
 def _layout_of(tree: Tree) -> Any:
     if yolo.is_described(tree):  # its data.yaml overrules what the folders suggest
         return yolo
     # In order of how surely a layout is recognised.
-    folder_layouts = (nwpu, rsod, _SplitFolders, voc, labelme, yolo, dota, label_files, unlabelled)
-    for layout in folder_layouts if tree.root.is_dir() else (label_files,):
+    folder_layouts = (nwpu, rsod, _SplitFolders, voc, labelme, vector, yolo, dota, label_files, predicted, unlabelled)
+    for layout in folder_layouts if tree.root.is_dir() else (predicted, vector, label_files):
         if layout.matches(tree):
             return layout
     raise UserError(f"{tree.root} holds no images, and no labels in a format that we read. See docs/datasets.md.")

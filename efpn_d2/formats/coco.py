@@ -15,7 +15,7 @@ from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.files import json_text, mentions, read_json
 from efpn_d2.core.geometry import bounds, sides
-from efpn_d2.core.scene import CROWD, PLAIN
+from efpn_d2.core.scene import CROWD, CUT, PLAIN
 from efpn_d2.formats.builder import DatasetBuilder
 from efpn_d2.formats.entries import Entry, class_name, expecting, numbers, stated_size, turned_box
 from efpn_d2.formats.listed_images import find_listed, usual_places
@@ -105,6 +105,31 @@ def outline_in_box(segmentation: Any, box: Sequence[float]) -> list[float] | Non
         return None
     onto_box = Affine.from_window(extent.tolist(), (1, 1)).then(Affine.to_window((1, 1), box))
     return onto_box(outline).round(6).ravel().tolist()
+
+
+def dataset_text(dataset: Dataset, file_names: Sequence[str]) -> str:
+    """Labels, with ids from 1. A cut piece becomes a crowd, which is not counted either."""
+    images: list[Json] = []
+    annotations: list[Json] = []
+    for image_id, (scene, file_name) in enumerate(zip(dataset.scenes, file_names), start=1):
+        images.append({"id": image_id, "file_name": file_name, "width": scene.width, "height": scene.height})
+        labels = scene.labels
+        boxes = bounds(labels.polygons) if scene.oriented else labels.boxes
+        for label, level, box, polygon in zip(
+            labels.classes.tolist(), labels.difficulty.tolist(), boxes, labels.polygons
+        ):
+            x, y, width, height = np.round([*box[:2], *(box[2:] - box[:2])], 2).tolist()
+            item = {
+                "id": len(annotations) + 1,
+                "image_id": image_id,
+                "category_id": label + 1,
+                "iscrowd": int(level >= CUT),
+            }
+            shape = {"bbox": [x, y, width, height], "area": round(width * height, 2)}
+            outline = {"segmentation": [polygon.round(2).ravel().tolist()]} if scene.oriented else {}
+            annotations.append(item | shape | outline)
+    categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, start=1)]
+    return json_text({"images": images, "annotations": annotations, "categories": categories})
 
 
 def results_text(classes: Sequence[str], found: Mapping[str, Detections], dataset: Dataset | None = None) -> str:

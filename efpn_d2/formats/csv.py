@@ -2,18 +2,23 @@
 
 import csv
 import io
+from pathlib import Path
 
 import numpy as np
 
 from efpn_d2.core.detections import Detections
+from efpn_d2.core.errors import UserError
+from efpn_d2.core.files import read_text
+from efpn_d2.formats.entries import Entry, class_name, numbers
 from efpn_d2.images.geography import Georeference, to_degrees
 from efpn_d2.images.measuring import measure
 
+_BOX = ("xmin", "ymin", "xmax", "ymax")
 _CORNERS = ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")
 
 
 def csv_text(image_name: str, found: Detections, georeference: Georeference | None = None) -> str:
-    columns = {"score": found.scores.round(4)} | dict(zip(("xmin", "ymin", "xmax", "ymax"), found.boxes.round(2).T))
+    columns = {"score": found.scores.round(4)} | dict(zip(_BOX, found.boxes.round(2).T))
     if georeference and georeference.on_earth:
         columns |= zip(("longitude", "latitude"), to_degrees(found.polygons.mean(axis=1), georeference).round(8).T)
     if found.oriented:
@@ -25,6 +30,32 @@ def csv_text(image_name: str, found: Detections, georeference: Georeference | No
     writer.writerow(["image", "class", *columns])
     writer.writerows([_as_text(image_name), _as_text(name), *row] for name, row in zip(found.names, figures.tolist()))
     return text.getvalue()
+
+
+def parse(path: Path) -> list[Entry]:
+    """A file of ours, as a spreadsheet may have saved it again. The corners count where there are any."""
+    text = read_text(path)
+    separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip())
+    try:
+        line, titles = next(rows, (1, []))
+        header = [title.lower() for title in titles]
+        if not {"class", *_BOX} <= set(header):
+            raise UserError(f"{path}, line {line}: expected the columns class, {', '.join(_BOX)}.")
+        return [_entry(header, row, f"{path}, line {line}") for line, row in rows]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}.") from None
+
+
+def _entry(header: list[str], row: list[str], where: str) -> Entry:
+    if any(row[len(header) :]):
+        raise UserError(f"{where}: there are more cells than columns.")
+    cells = dict(zip(header, row))
+    shape = [cells.get(name, "") for name in (_CORNERS if cells.get(_CORNERS[0]) else _BOX)]
+    name = cells.get("class", "")
+    name = name[1:] if name == _as_text(name[1:]) else name
+    return Entry(where, class_name(name, where), numbers((cell.replace(",", ".") for cell in shape), where))
 
 
 def _as_text(cell: str) -> str:

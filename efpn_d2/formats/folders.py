@@ -46,10 +46,13 @@ def pairing_key(name: str) -> str:
 
 
 class Tree:
-    """The files below `root`, listed once however many readers look at them. `root` may itself be a file."""
+    """The files below `root`, listed once however many readers look at them. `root` may itself be a file.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    `class_column` is the one that the user named, for vector labels.
+    """
+
+    def __init__(self, root: Path, class_column: str | None = None) -> None:
+        self.root, self.class_column = root, class_column
         self._listings: dict[tuple[tuple[str, ...], Path], dict[str, Path]] = {}
 
     @cached_property

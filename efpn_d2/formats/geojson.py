@@ -1,6 +1,9 @@
-"""GeoJSON: detections as polygons in longitude and latitude."""
+"""Writing GeoJSON: polygons in longitude and latitude."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from efpn_d2.core.detections import Detections
 from efpn_d2.images.geography import Georeference, footprints
@@ -8,18 +11,15 @@ from efpn_d2.images.measuring import measure
 
 
 def feature_collection(found: Detections, georeference: Georeference) -> dict[str, Any]:
-    geometries = footprints(found.polygons, georeference)
-    rows = zip(geometries, found.names, found.scores.round(4).tolist(), found.boxes.round(2).tolist())
-    features: list[dict[str, Any]] = [
-        {
-            "type": "Feature",
-            "geometry": geometry,
-            "properties": {"class": name, "score": score, "xmin": x0, "ymin": y0, "xmax": x1, "ymax": y1},
-        }
-        for geometry, name, score, (x0, y0, x1, y1) in rows
-    ]
+    columns = {"score": found.scores.round(4)} | dict(zip(("xmin", "ymin", "xmax", "ymax"), found.boxes.round(2).T))
     if found.oriented:
-        for name, values in measure(found.polygons, georeference).columns().items():
-            for feature, value in zip(features, values.tolist()):
-                feature["properties"][name] = value
-    return {"type": "FeatureCollection", "features": features}
+        columns |= measure(found.polygons, georeference).columns()
+    listed = {name: values.tolist() for name, values in columns.items()}
+    return features(found.polygons, {"class": found.names} | listed, georeference)
+
+
+def features(polygons: np.ndarray, columns: Mapping[str, Sequence[Any]], georeference: Georeference) -> dict[str, Any]:
+    """A FeatureCollection of (N, 4, 2) polygons in pixels, with N values in each column."""
+    rows = zip(footprints(polygons, georeference), zip(*columns.values()))
+    listed = [{"type": "Feature", "geometry": shape, "properties": dict(zip(columns, row))} for shape, row in rows]
+    return {"type": "FeatureCollection", "features": listed}

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from efpn_d2.core.affine import Size
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.files import mentions, read_json
+from efpn_d2.core.files import json_text, mentions, read_json
+from efpn_d2.core.geometry import bounds
 from efpn_d2.core.scene import DIFFICULT, PLAIN
 from efpn_d2.formats.builder import NOT_SHAPES, DatasetBuilder
 from efpn_d2.formats.entries import Entry, class_name, ellipse, expecting, points, stated_size
@@ -31,12 +35,36 @@ def splits(tree: Tree) -> list[str]:
 def read(tree: Tree, split: str | None) -> Dataset:
     builder = DatasetBuilder("LabelMe")
     for name, image, path in builder.pair(tree.scene_images(), tree.files(".json"), split):
-        content = read_json(path)
-        with expecting("a LabelMe file of shapes", path):
-            size = stated_size(content.get("imageWidth"), content.get("imageHeight"), str(path))
-            entries = _entries(content["shapes"], path, builder)
-        builder.add(name, image, entries, size)
+        builder.add(name, image, *parse(path, builder))
     return builder.build()
+
+
+def parse(path: Path, builder: DatasetBuilder) -> tuple[list[Entry], Size | None]:
+    """Its objects, and the size of the image that they were drawn on."""
+    content = read_json(path)
+    with expecting("a LabelMe file of shapes", path):
+        size = stated_size(content.get("imageWidth"), content.get("imageHeight"), str(path))
+        return _entries(content["shapes"], path, builder), size
+
+
+def file_text(
+    image_path: str,
+    size: Size,
+    polygons: np.ndarray,
+    names: Sequence[str],
+    oriented: bool,
+    difficulty: np.ndarray | None = None,
+) -> str:
+    """`image_path` is from the file's own folder. A tilted rectangle is a polygon, which every release can edit."""
+    kind, drawn = ("polygon", polygons) if oriented else ("rectangle", bounds(polygons).reshape(-1, 2, 2))
+    shapes: list[dict[str, Any]] = [
+        {"label": name, "points": corners, "group_id": None, "shape_type": kind, "flags": {}}
+        for name, corners in zip(names, drawn.round(2).tolist())
+    ]
+    for index in () if difficulty is None else np.flatnonzero(difficulty == DIFFICULT):
+        shapes[index]["difficult"] = True
+    image = {"imagePath": image_path, "imageData": None, "imageHeight": size[1], "imageWidth": size[0]}
+    return json_text({"version": "5.0.1", "flags": {}, "shapes": shapes, **image})
 
 
 def _entries(shapes: list[dict[str, Any]], path: Path, builder: DatasetBuilder) -> list[Entry]:

@@ -1,5 +1,6 @@
 """What readers of any tool's detections share: their rows, and the scenes and classes that names in them mean."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,9 +31,12 @@ def plausible(values: np.ndarray) -> np.ndarray:
 
 
 class SceneIndex:
-    """Finds a dataset's scenes and classes by the names and ids that a detections file has for them."""
+    """Finds a dataset's scenes and classes by the names and ids that a detections file has for them.
 
-    def __init__(self, dataset: Dataset) -> None:
+    `renamed` gives the dataset's name for some of the file's classes.
+    """
+
+    def __init__(self, dataset: Dataset, renamed: Mapping[str, str]) -> None:
         self.dataset = dataset
         if dataset.repeats_a_scene_name:
             raise UserError(f"{dataset.name} has two scenes of one name. Score one split at a time.")
@@ -43,6 +47,10 @@ class SceneIndex:
         self.ids = {str(int(text)): i for i, text in enumerate(ids) if text.isdecimal()}
         self.ids |= {text: i for i, text in enumerate(ids)}
         self.classes = {class_key(name): i for i, name in enumerate(dataset.classes)}
+        self.classes = {
+            **self.classes,
+            **{class_key(old): self.classes.get(class_key(new), -1) for old, new in renamed.items()},
+        }
         self.unknown_classes: dict[str, None] = {}
 
     def scene(self, name: str) -> int:

@@ -1,7 +1,7 @@
 """Reading any tool's detections: DOTA's Task 1 and Task 2 files, or COCO results."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import NamedTuple
@@ -29,9 +29,14 @@ class Results(NamedTuple):
     upright: dict[str, Detections] | None = None
 
 
-def read_detections(paths: Sequence[Path], dataset: Dataset, first_category_id: int | None = None) -> Results:
+def read_detections(
+    paths: Sequence[Path],
+    dataset: Dataset,
+    first_category_id: int | None = None,
+    renamed: Mapping[str, str] | None = None,
+) -> Results:
     """From Task1_<class>.txt or Task2_<class>.txt files, a folder or zip of them, or a COCO results file."""
-    index = SceneIndex(dataset)
+    index = SceneIndex(dataset, renamed or {})
     with TemporaryDirectory() as scratch:
         files = [file for path in paths for file in _result_files(path, Path(scratch))]
         _refuse_two_sets(files)

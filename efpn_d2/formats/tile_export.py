@@ -52,6 +52,8 @@ class TileWriter:
         self.refuse_if_used()
         if dataset.repeats_a_scene_name:
             raise UserError(f"{dataset.name} has two scenes of one name, whose tiles would share names too.")
+        if any(scene.area is not None for scene in dataset.scenes):
+            raise UserError(f"Only part of the ground of {dataset.name} is labelled, which tiles cannot record.")
         make_folder(self.folder)
         cores = os.cpu_count() or 1
         # Decoding and encoding release the GIL, so threads are enough.

@@ -9,18 +9,19 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from efpn_d2.core.affine import Size
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.files import read_xml, xml_root_tag
-from efpn_d2.core.scene import DIFFICULT, PLAIN
+from efpn_d2.core.scene import DIFFICULT, PLAIN, Scene
 from efpn_d2.formats.builder import DatasetBuilder
 from efpn_d2.formats.entries import Entry, class_name, numbers, stated_size, turned_box
 from efpn_d2.formats.folders import Tree, child, files_in, last_part, split_of, splits_among
 from efpn_d2.formats.splits import listed_split
 
+_CORNERS = ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")
 _DIFFICULTY = {"": PLAIN, "0": PLAIN, "false": PLAIN, "unspecified": PLAIN, "1": DIFFICULT, "true": DIFFICULT}
 
 
@@ -82,6 +83,27 @@ def parse(path: Path) -> VocFile:
     return VocFile(entries, stated_size(width, height, f"{path}, <size>"), from_rolabelimg)
 
 
+def file_text(scene: Scene, image_name: str, classes: Sequence[str]) -> str:
+    """An oriented object has SSDD's four corners beside its box."""
+
+    def add(parent: Element, tag: str, **children: object) -> Element:
+        element = SubElement(parent, tag)
+        for name, value in children.items():
+            SubElement(element, name).text = str(value)
+        return element
+
+    root, labels = Element("annotation"), scene.labels.whole
+    SubElement(root, "filename").text = image_name
+    add(root, "size", width=scene.width, height=scene.height, depth=3)
+    for label, level, box, polygon in zip(labels.classes, labels.difficulty, labels.boxes, labels.polygons):
+        item = add(root, "object", name=classes[label], difficult=level)
+        add(item, "bndbox", **dict(zip(("xmin", "ymin", "xmax", "ymax"), box.round(2))))
+        if scene.oriented:
+            add(item, "rotated_bndbox", **dict(zip(_CORNERS, polygon.round(2).ravel())))
+    indent(root)
+    return tostring(root, encoding="unicode") + "\n"
+
+
 def _shape(item: Element, where: str) -> Sequence[float]:
     def values(parent: str, *tags: str) -> Sequence[float]:
         if missing := [tag for tag in tags if item.find(f"{parent}/{tag}") is None]:
@@ -92,7 +114,7 @@ def _shape(item: Element, where: str) -> Sequence[float]:
         x, y, width, height, radians = values("robndbox", "cx", "cy", "w", "h", "angle")
         return turned_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), radians)
     if item.find("rotated_bndbox") is not None:
-        return values("rotated_bndbox", "x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")
+        return values("rotated_bndbox", *_CORNERS)
     if item.find("bndbox") is not None:
         return turned_box(values("bndbox", "xmin", "ymin", "xmax", "ymax"), _cvat_rotation(item, where))
     outline = numbers((point.findtext(axis) for point in item.iterfind("polygon/pt") for axis in "xy"), where)

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from efpn_d2.core.affine import Size
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.files import read_lines
+from efpn_d2.core.geometry import bounds, sides
 from efpn_d2.formats import yolo_layout
 from efpn_d2.formats.builder import DatasetBuilder
 from efpn_d2.formats.entries import Entry, numbers
@@ -93,6 +97,15 @@ def parse(path: Path, names: list[str], has_keypoints: bool = False) -> list[Ent
         name = names[int(label)] if names else f"class_{int(label)}"
         entries.append(Entry(where, name, _box(values) if len(values) == 4 else values))
     return entries
+
+
+def label_text(polygons: np.ndarray, classes: np.ndarray, size: Size, oriented: bool) -> str:
+    """Four corners if `oriented`, and else a centre and a size."""
+    boxes = bounds(polygons)
+    upright = np.stack([(boxes[:, :2] + boxes[:, 2:]) / 2, sides(boxes)], axis=1)
+    shares = ((polygons if oriented else upright) / size).reshape(len(polygons), 8 if oriented else 4)
+    line = "{}" + " {:.7f}" * shares.shape[1] + "\n"
+    return "".join(line.format(label, *own) for label, own in zip(classes.tolist(), shares.tolist()))
 
 
 def _box(centre_and_size: Sequence[float]) -> Sequence[float]:

@@ -69,8 +69,12 @@ def class_names(image_folder: Path) -> list[str]:
     if path := next(filter(None, map(_find_yaml, nearby)), None):
         return names_in_yaml(path, read_yaml(path))
     if path := next(filter(None, (child(folder, *NAME_FILES) for folder in nearby)), None):
-        return [class_name(line, f"{path}, line {number}") for number, line in read_lines(path)]
+        return names_in_list(path)
     return []
+
+
+def names_in_list(path: Path) -> list[str]:
+    return [class_name(line, f"{path}, line {number}") for number, line in read_lines(path)]
 
 
 def names_in_yaml(path: Path, content: dict[str, Any]) -> list[str]:

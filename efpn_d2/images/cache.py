@@ -38,7 +38,8 @@ class SceneImages:
             return image
         # Kept or not, it is read the same way: a sample must not depend on which came before it.
         with image:
-            decoded = ArrayImage(image.read((0, 0, image.width, image.height), (image.width, image.height)))
+            pixels = image.read((0, 0, image.width, image.height), (image.width, image.height))
+        decoded = ArrayImage(pixels, self.rendering.in_order())
         if decoded.pixels.nbytes <= self.room:
             self.room -= decoded.pixels.nbytes
             self.decoded[path] = decoded
@@ -56,35 +57,35 @@ def open_for_random_access(path: Path, rendering: Rendering = AS_STORED) -> Imag
         copy = cache_folder() / f"{scene}-{_digest(_CACHE_VERSION, status.st_size, status.st_mtime_ns)}.tif"
         if not copy.exists():
             try:
-                _build_once(image, copy, scene)
+                _build_once(image, copy, scene, rendering.channels)
             except (WriteError, OSError) as error:
                 raise UserError(
                     f"Cannot keep a tiled copy of {path}. {error} Point EFPN_CACHE at a folder with room for it."
                 ) from None
-    return open_image(copy)
+    return open_image(copy, rendering.in_order())
 
 
-def _build_once(image: ImageSource, copy: Path, scene: str) -> None:
+def _build_once(image: ImageSource, copy: Path, scene: str, bands: int) -> None:
     make_folder(copy.parent, remedy="")
     with FileLock(copy.with_name(f"{scene}.lock")):
         if not copy.exists():  # another rank may have built it meanwhile
             for stale in copy.parent.glob(f"*{scene}-*.tif"):
                 stale.unlink()
-            _write_tiled(image, copy)
+            _write_tiled(image, copy, bands)
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
-def _write_tiled(image: ImageSource, path: Path) -> None:
+def _write_tiled(image: ImageSource, path: Path, bands: int) -> None:
     from efpn_d2.images.raster import open_raster
 
-    layout = {"tiled": True, "blockxsize": _BLOCK, "blockysize": _BLOCK, "bigtiff": "if_safer"}
+    layout = {"tiled": True, "blockxsize": _BLOCK, "blockysize": _BLOCK, "bigtiff": "if_safer", "dtype": "uint8"}
     packing = {"compress": "zstd", "zstd_level": 1, "predictor": 2}
     with (
         atomic_path(path) as partial,
-        open_raster(partial, "w", "GTiff", image.width, image.height, 3, dtype="uint8", **layout, **packing) as file,
+        open_raster(partial, "w", "GTiff", image.width, image.height, bands, **layout, **packing) as file,
     ):
         for top in range(0, image.height, _BLOCK):
             bottom = min(top + _BLOCK, image.height)

@@ -10,6 +10,10 @@ from efpn_d2.core.errors import UserError
 _LONGITUDE_LATITUDE = "EPSG:4326"
 _EQUATOR_RADIUS, _ECCENTRICITY_SQUARED = 6_378_137.0, 6.69437999014e-3  # WGS 84
 _DEGREE_DIGITS = 8  # about a millimetre
+# Points all round it, since its sides bend in another coordinate system.
+_UNIT_SQUARE = np.column_stack(
+    [np.interp(np.arange(32) / 8, range(5), ends) for ends in ([0, 1, 1, 0, 0], [0, 0, 1, 1, 0])]
+)
 
 
 class Georeference(NamedTuple):
@@ -35,18 +39,50 @@ class Georeference(NamedTuple):
 
 def to_degrees(points: np.ndarray, georeference: Georeference) -> np.ndarray:
     """(..., 2) pixel positions as longitude and latitude."""
-    from rasterio._err import CPLE_BaseError
-    from rasterio.warp import transform
-
-    x, y = georeference.transform(points.reshape(-1, 2)).T
     try:
-        places = np.array(transform(georeference.crs, _LONGITUDE_LATITUDE, x, y)).T
-    except CPLE_BaseError:  # its text is the whole coordinate system, as JSON
+        places = reproject(georeference.transform(points.reshape(-1, 2)), georeference.crs, _LONGITUDE_LATITUDE)
+    except UserError:
         raise UserError("The image's coordinates cannot be turned into longitude and latitude.") from None
     if not (np.abs(places) <= [360, 90]).all():
         raise UserError("The image's coordinates lie off the Earth. Check its coordinate system.")
     places[:, 0] = (places[:, 0] + 180) % 360 - 180
     return places.reshape(points.shape)
+
+
+def reproject(points: np.ndarray, source: Any, target: Any) -> np.ndarray:
+    """(N, 2) points from one coordinate system to another. A `source` of None is the `target`."""
+    from rasterio._err import CPLE_BaseError
+    from rasterio.warp import transform
+
+    if source is None or source == target or len(points) == 0:
+        return points
+    try:
+        return np.array(transform(source, target, *points.T)).T
+    except CPLE_BaseError:  # its text is the whole coordinate system, as JSON
+        raise UserError("There is no way between the coordinate systems of two of the files.") from None
+
+
+def extent_in(crs: Any, georeference: Georeference, width: int, height: int, margin: float = 0.02) -> np.ndarray:
+    """Boxes in `crs` that hold the image: one, or two across the antimeridian, or none if it has no place there."""
+    outline = georeference.transform((_UNIT_SQUARE * (1 + 2 * margin) - margin) * (width, height))
+    try:
+        points = reproject(outline, georeference.crs, crs or georeference.crs)
+    except UserError:
+        return np.zeros((0, 4))
+    wraps = (crs or georeference.crs).is_geographic and crs != georeference.crs and np.ptp(points[:, 0]) > 180
+    if wraps:
+        east, west = points[points[:, 0] > 0], points[points[:, 0] <= 0]
+        bottom, top = points[:, 1].min(), points[:, 1].max()
+        return np.array([[east[:, 0].min(), bottom, 180, top], [-180, bottom, west[:, 0].max(), top]])
+    return np.hstack([points.min(axis=0), points.max(axis=0)])[None] if np.isfinite(points).all() else np.zeros((0, 4))
+
+
+def outline_on_earth(georeference: Georeference, width: int, height: int) -> Any:
+    """The image's outline in longitude and latitude, a pixel inside its edge, so that neighbours do not touch."""
+    import shapely
+
+    ring = to_degrees(1 + _UNIT_SQUARE * (width - 2, height - 2), georeference)
+    return shapely.geometry.shape(_cut_at_antimeridian(ring)) if np.ptp(ring[:, 0]) > 180 else shapely.Polygon(ring)
 
 
 def metres_per_pixel(georeference: Georeference, width: int, height: int) -> tuple[float, float]:

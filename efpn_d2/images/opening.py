@@ -7,17 +7,20 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from efpn_d2.core.affine import Flips, Size, Window
+from efpn_d2.core.affine import Box, Flips, Size
 from efpn_d2.core.errors import UserError
 from efpn_d2.images.bands import AS_STORED, Rendering
+from efpn_d2.images.finding import Url, as_place
+from efpn_d2.images.geography import Georeference
 from efpn_d2.images.headers import Header, exif_flips, read_header
 from efpn_d2.images.source import MAX_PIXELS_IN_MEMORY, ArrayImage, ImageSource, TurnedImage
 
-ImageLike = str | os.PathLike[str] | np.ndarray | Image.Image
+ImageLike = str | os.PathLike[str] | Url | np.ndarray | Image.Image
+_PICTURE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".webp")
 
 
 def open_image(image: ImageLike, rendering: Rendering = AS_STORED) -> ImageSource:
-    """Open a file, an RGB array or a PIL image. A file's pixels are not read until they are asked for.
+    """Open a file, a URL, an RGB array or a PIL image. A file's pixels are not read until they are asked for.
 
     A photo is turned by its EXIF orientation, as viewers and labelling tools show it. A georeferenced image is
     not: its transform, and every GIS, go by the stored pixels.
@@ -27,10 +30,14 @@ def open_image(image: ImageLike, rendering: Rendering = AS_STORED) -> ImageSourc
     if isinstance(image, Image.Image):
         stored: ImageSource = _from_pillow(image, rendering)
         flips = exif_flips(image)
+    elif isinstance(place := as_place(image), Url):
+        from efpn_d2.images.remote import RemoteImage
+
+        return RemoteImage(place, rendering)
     else:
-        stored = _open_file(Path(image), rendering)
+        stored = _open_file(place, rendering)
         is_gis_raster = stored.georeference and not stored.sequential  # whose list of blocks may be long
-        header = None if is_gis_raster else read_header(Path(image))
+        header = None if is_gis_raster else read_header(place)
         flips = header.flips if header and not stored.georeference else Flips()
     return TurnedImage(stored, flips) if flips else stored
 
@@ -43,6 +50,19 @@ def image_header(path: Path) -> Header:
     with _open_file(path, AS_STORED) as stored:
         flips = header.flips if header and not stored.georeference else Flips()
         return Header((stored.width, stored.height), flips)
+
+
+def georeference_of(path: Path) -> Georeference | None:
+    """Without opening a picture that cannot have one."""
+    if is_plain_picture(path):
+        return None
+    with _open_file(path, AS_STORED) as stored:
+        return stored.georeference
+
+
+def is_plain_picture(path: Path) -> bool:
+    """One with at most three bands of data, and no coordinate system."""
+    return path.suffix.lower() in _PICTURE_SUFFIXES and not Path(f"{path}.aux.xml").exists()
 
 
 def _open_file(path: Path, rendering: Rendering) -> ImageSource:
@@ -65,7 +85,8 @@ def _from_pillow(image: Image.Image, rendering: Rendering) -> ArrayImage:
     if image.mode not in ("RGB", "RGBA", "L", "I", "I;16", "F"):
         image = image.convert("RGB")
     pixels = np.asarray(image)
-    return ArrayImage(pixels, rendering, pixels[..., 3] > 0 if image.mode == "RGBA" else None)
+    has_alpha = image.mode == "RGBA" and 4 not in rendering.bands
+    return ArrayImage(pixels, rendering, pixels[..., 3] > 0 if has_alpha else None)
 
 
 class _JpegImage(ImageSource):
@@ -85,7 +106,7 @@ class _JpegImage(ImageSource):
         finally:
             self.file.close()
 
-    def read(self, window: Window, size: Size) -> np.ndarray:
+    def read(self, window: Box, size: Size) -> np.ndarray:
         return self._decoded.read(window, size)
 
     def close(self) -> None:

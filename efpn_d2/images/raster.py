@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +13,42 @@ from rasterio.enums import MaskFlags, Resampling
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.windows import Window as RasterWindow
 
-from efpn_d2.core.affine import Affine, Size, Window
+from efpn_d2.core.affine import Affine, Box, Size, Window
 from efpn_d2.core.errors import UserError
 from efpn_d2.images.bands import AS_STORED, Rendering, choose_bands
 from efpn_d2.images.geography import Georeference
-from efpn_d2.images.source import MAX_PIXELS, MAX_PIXELS_IN_MEMORY, ArrayImage, ImageSource, resize, valid_and_finite
+from efpn_d2.images.references import open_checked
+from efpn_d2.images.source import (
+    MAX_PIXELS,
+    MAX_PIXELS_IN_MEMORY,
+    ArrayImage,
+    ImageSource,
+    enclosing,
+    resize,
+    valid_and_finite,
+)
 from efpn_d2.images.stretch import Stretch, sample_scene
 
 # These can only be decoded from the top, so a window costs as much as all the rows above it.
 SEQUENTIAL_DRIVERS = frozenset({"PNG", "JPEG", "WEBP", "GIF", "BIGGIF"})
 _BLOCK_CACHE_BYTES = 64 << 20
 _LARGEST_WINDOW = 4096 * 4096
+_LEAST_OVERVIEW = 2  # times smaller than the image
+# With one name allowed that no URL has, GDAL itself fetches nothing, whatever a file refers to.
+_GDAL_OPTIONS = {"GDAL_ERROR_ON_LIBJPEG_WARNING": True, "CPL_VSIL_CURL_ALLOWED_FILENAME": "none"}
 
 
 @contextmanager
-def reading(path: Path | str, cache_bytes: int = _BLOCK_CACHE_BYTES) -> Iterator[None]:
+def reading(path: object, cache_bytes: int = _BLOCK_CACHE_BYTES) -> Iterator[None]:
     """Bound GDAL's cache, which would take 5% of the machine's memory, and name the file in errors."""
     try:
-        with rasterio.Env(GDAL_CACHEMAX=cache_bytes, GDAL_ERROR_ON_LIBJPEG_WARNING=True):
+        with rasterio.Env(GDAL_CACHEMAX=cache_bytes, **_GDAL_OPTIONS):
             yield
     except RasterioError as error:
         raise UserError(f"Cannot read the image {path}: {error.__cause__ or error}") from None
 
 
-def open_raster(path: Path, *arguments: Any, **profile: Any) -> Any:
+def open_raster(path: Path | str, *arguments: Any, **profile: Any) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         return rasterio.open(path, *arguments, **profile)
@@ -45,11 +57,11 @@ def open_raster(path: Path, *arguments: Any, **profile: Any) -> Any:
 class RasterImage(ImageSource):
     """Holds only the window being read, unless the format cannot be read that way."""
 
-    def __init__(self, path: Path, rendering: Rendering = AS_STORED) -> None:
+    def __init__(self, path: Any, rendering: Rendering = AS_STORED) -> None:
         self.path, self.value_range = path, rendering.value_range
-        with reading(path):
-            self.file = file = open_raster(path)
-            self.width, self.height = file.width, file.height
+        with self._reading():
+            self.file = file = self._open()
+            self.width, self.height, self.band_count = file.width, file.height, file.count
             self.sequential = file.driver in SEQUENTIAL_DRIVERS
             limit = MAX_PIXELS_IN_MEMORY if self.sequential else MAX_PIXELS
             if self.width * self.height > limit:
@@ -63,7 +75,9 @@ class RasterImage(ImageSource):
                 raise UserError(f"{path}: {error}") from None
             self.palette = _palette(file)
             # GDAL calls the fourth band of an 8-bit TIFF alpha even when it is infrared: only zero is empty.
-            self.masked = MaskFlags.all_valid not in file.mask_flag_enums[self.bands[0] - 1]
+            flags = file.mask_flag_enums[self.bands[0] - 1]
+            alpha_is_data = MaskFlags.alpha in flags and any(colours[band - 1] == "alpha" for band in self.bands)
+            self.masked = MaskFlags.all_valid not in flags and not alpha_is_data
             self.georeference = _georeference(file)
         self._decoded: ArrayImage | None = None
 
@@ -75,52 +89,74 @@ class RasterImage(ImageSource):
             return Stretch.given(self.value_range)
         if self.sequential:
             return self._whole().stretch
-        return _scene_stretch(self.path.absolute(), self.path.stat().st_mtime_ns, tuple(self.bands))
+        return self._own_stretch()
 
-    def read(self, window: Window, size: Size) -> np.ndarray:
+    @cached_property
+    def has_overviews(self) -> bool:
+        with self._reading():
+            return bool(self.file.overviews(self.bands[0]))
+
+    def read(self, window: Box, size: Size) -> np.ndarray:
         if self.sequential:
             return self._whole().read(window, size)
-        # Resizing as other images do gives the same detections in any format. Only a window too large to
-        # hold is left to GDAL, which can use overviews.
-        too_large = (window[2] - window[0]) * (window[3] - window[1]) > _LARGEST_WINDOW
-        pixels, valid = self._read_raw(window, size if too_large else None)
+        by_gdal = self._is_shrunk_by_gdal(window, size)
+        pixels, valid = self._read_raw(window, size) if by_gdal else self._read_raw(enclosing(window))
         if stretch := self.stretch:
             pixels = stretch.apply(pixels)
-        return resize(pixels if valid is None or valid.all() else pixels * valid[..., None], size)
+        pixels = pixels if valid is None or valid.all() else pixels * valid[..., None]
+        return pixels if by_gdal else resize(pixels, window, size)
 
-    def has_data(self, window: Window) -> bool:
+    def has_data(self, window: Window, size: Size | None = None) -> bool:
         if not self.masked and np.dtype(self.file.dtypes[0]).kind != "f":
             return True
         if self.sequential:
             return self._whole().has_data(window)
         x0, y0, x1, y1 = window
-        valid = self._read_raw(window, (min(x1 - x0, 4096), min(y1 - y0, 4096)))[1]
+        if not (size and self._is_shrunk_by_gdal(window, size)):
+            size = min(x1 - x0, 4096), min(y1 - y0, 4096)
+        valid = self._read_raw(window, size)[1]
         return valid is None or bool(valid.any())
 
     def close(self) -> None:
         self.file.close()
         self._decoded = None
 
+    def _open(self) -> Any:
+        return open_checked(self.path)
+
+    def _reading(self, cache_bytes: int = _BLOCK_CACHE_BYTES) -> AbstractContextManager[None]:
+        return reading(self.path, cache_bytes)
+
+    def _own_stretch(self) -> Stretch:
+        return _scene_stretch(self.path.absolute(), self.path.stat().st_mtime_ns, tuple(self.bands))
+
+    def _is_shrunk_by_gdal(self, window: Box, size: Size) -> bool:
+        """Resizing as other images do gives the same detections in any format, so GDAL's must gain much."""
+        width, height = window[2] - window[0], window[3] - window[1]
+        far_smaller = min(width / size[0], height / size[1]) >= _LEAST_OVERVIEW
+        return width * height > _LARGEST_WINDOW or (far_smaller and self.has_overviews)
+
     def _whole(self) -> ArrayImage:
         if self._decoded is None:
             pixels, valid = self._read_raw((0, 0, self.width, self.height))
-            self._decoded = ArrayImage(pixels, Rendering(value_range=self.value_range), valid)
+            self._decoded = ArrayImage(pixels, Rendering(tuple(range(1, len(self.bands) + 1)), self.value_range), valid)
         return self._decoded
 
-    def _read_raw(self, window: Window, size: Size | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+    def _read_raw(self, window: Box, size: Size | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         """The chosen bands in the file's own type, and which pixels hold data (None: all)."""
         x0, y0, x1, y1 = window
-        width, height = size or (x1 - x0, y1 - y0)
+        width, height = size or (int(x1 - x0), int(y1 - y0))
         where = RasterWindow(x0, y0, x1 - x0, y1 - y0)
-        pixels = np.empty((height, width, 3), self.file.dtypes[self.bands[0] - 1])
+        pixels = np.empty((height, width, len(self.bands)), self.file.dtypes[self.bands[0] - 1])
         # A striped file needs a whole band of rows cached, or each tile across decodes them again.
         row_bytes = 0 if self.sequential else self.file.block_shapes[0][1] * self.file.count * pixels.itemsize
-        with reading(self.path, _BLOCK_CACHE_BYTES + row_bytes * min(y1 - y0, 2048)):
+        with self._reading(_BLOCK_CACHE_BYTES + row_bytes * min(int(y1 - y0), 2048)):
             resampling = Resampling.bilinear if self.palette is None else Resampling.nearest
             self.file.read(self.bands, out=pixels.transpose(2, 0, 1), window=where, resampling=resampling)
             valid = None
             if self.masked:
-                valid = self.file.read_masks(self.bands, out_shape=(3, height, width), window=where).any(axis=0)
+                shape = len(self.bands), height, width
+                valid = self.file.read_masks(self.bands, out_shape=shape, window=where).any(axis=0)
         if pixels.dtype.kind == "c":
             pixels = np.abs(pixels)  # radar amplitude
         valid = valid_and_finite(valid, pixels)

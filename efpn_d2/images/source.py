@@ -1,15 +1,17 @@
 """What every image offers; the kind that is held in memory; and the kind that EXIF turns."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from efpn_d2.core.affine import Flips, Size, Window
+from efpn_d2.core.affine import Box, Flips, Size, Window
 from efpn_d2.core.errors import UserError
-from efpn_d2.images.bands import AS_STORED, Rendering, choose_bands
+from efpn_d2.images.bands import AS_STORED, Rendering, choose_bands, through_pillow
 from efpn_d2.images.geography import Georeference
 from efpn_d2.images.stretch import Stretch, sample_scene
 
@@ -25,39 +27,53 @@ def valid_and_finite(valid: np.ndarray | None, pixels: np.ndarray) -> np.ndarray
     return finite if valid is None else finite & valid
 
 
-def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
-    if size == (pixels.shape[1], pixels.shape[0]):
+def enclosing(box: Box) -> Window:
+    """The whole pixels that `box` touches."""
+    x0, y0, x1, y1 = (round(value, 6) for value in box)
+    return math.floor(x0), math.floor(y0), math.ceil(x1), math.ceil(y1)
+
+
+def resize(pixels: np.ndarray, box: Box, size: Size) -> np.ndarray:
+    """`box` at `size`, from the `pixels` of the window that encloses it."""
+    (left, top, *_), (height, width) = enclosing(box), pixels.shape[:2]
+    x0, y0, x1, y1 = np.clip(np.subtract(box, [left, top] * 2), 0, [width, height] * 2).tolist()
+    if (x0, y0, x1, y1) == (0, 0, *size) and size == (width, height):
         return pixels
-    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+    return through_pillow(pixels, lambda image: image.resize(size, Image.Resampling.BILINEAR, (x0, y0, x1, y1)))
 
 
 class ImageSource(ABC):
-    """An image of any depth and band count, read as 8-bit RGB."""
+    """An image of any depth and band count, read in 8 bits: as RGB, or else as the bands that were asked for."""
 
     width: int
     height: int
     georeference: Georeference | None = None
+    bands: Sequence[int] = (1, 2, 3)  # those that are read, from 1
+    band_count = 3
     sequential = True  # whether reading any window means decoding the whole image
 
     @abstractmethod
-    def read(self, window: Window, size: Size) -> np.ndarray:
-        """The pixels of `window`, resized to `size`: (height, width, 3)."""
+    def read(self, window: Box, size: Size) -> np.ndarray:
+        """The pixels of `window`, resized to `size`: (height, width, bands)."""
 
     @property
     def stretch(self) -> Stretch | None:
         """What brings its values to 8 bits; None if they have 8 already."""
         return None
 
-    def has_data(self, window: Window) -> bool:
+    def has_data(self, window: Window, size: Size | None = None) -> bool:
+        """`size` is that at which it would be read."""
         return True
 
     def close(self) -> None:  # noqa: B027
         pass
 
-    def overview(self, longest_side: int) -> np.ndarray:
-        zoom = min(1, longest_side / max(self.width, self.height))
-        size = max(1, round(self.width * zoom)), max(1, round(self.height * zoom))
-        return self.read((0, 0, self.width, self.height), size)
+    def overview(self, longest_side: int, window: Window | None = None) -> np.ndarray:
+        """The image, or a `window` of it, as RGB."""
+        x0, y0, x1, y1 = window = window or (0, 0, self.width, self.height)
+        zoom = min(1, longest_side / max(x1 - x0, y1 - y0))
+        size = max(1, round((x1 - x0) * zoom)), max(1, round((y1 - y0) * zoom))
+        return self.read(window, size)[..., :3]
 
     def __enter__(self) -> Self:
         return self
@@ -77,10 +93,11 @@ class ArrayImage(ImageSource):
             raise UserError(f"An image must be (height, width, bands) numbers, not {pixels.dtype} {pixels.shape}.")
         pixels = np.atleast_3d(pixels)
         self.height, self.width, count = pixels.shape
-        if count > max(4, min(self.height, self.width)):
+        if count > max(4, len(rendering.bands), min(self.height, self.width)):
             raise UserError(f"An image must be (height, width, bands), and {pixels.shape} seems to have bands first.")
-        chosen = [band - 1 for band in choose_bands(count, rendering.bands)]
-        pixels = pixels[..., :3] if chosen == [0, 1, 2] else pixels[..., chosen]
+        self.bands = choose_bands(count, rendering.bands)
+        chosen = [band - 1 for band in self.bands]
+        pixels = pixels[..., : len(chosen)] if chosen == list(range(len(chosen))) else pixels[..., chosen]
         self.pixels, self.valid, self.value_range = pixels, valid_and_finite(valid, pixels), rendering.value_range
 
     @cached_property
@@ -94,15 +111,15 @@ class ArrayImage(ImageSource):
             pixels, valid = self.pixels, self.valid
         return Stretch.fit(pixels, valid)
 
-    def read(self, window: Window, size: Size) -> np.ndarray:
-        pixels, valid = self._read_raw(window)
+    def read(self, window: Box, size: Size) -> np.ndarray:
+        pixels, valid = self._read_raw(enclosing(window))
         if self.stretch:
             pixels = self.stretch.apply(pixels)
         if valid is not None:
             pixels = pixels * valid[..., None]
-        return resize(pixels, size)
+        return resize(pixels, window, size)
 
-    def has_data(self, window: Window) -> bool:
+    def has_data(self, window: Window, size: Size | None = None) -> bool:
         valid = self._read_raw(window)[1]
         return valid is None or bool(valid.any())
 
@@ -123,17 +140,17 @@ class TurnedImage(ImageSource):
     def stretch(self) -> Stretch | None:
         return self.stored.stretch
 
-    def read(self, window: Window, size: Size) -> np.ndarray:
+    def read(self, window: Box, size: Size) -> np.ndarray:
         pixels = self.stored.read(self._stored_window(window), self.flips.of_size(size))
         return self.flips.of_pixels(pixels)
 
-    def has_data(self, window: Window) -> bool:
-        return self.stored.has_data(self._stored_window(window))
+    def has_data(self, window: Window, size: Size | None = None) -> bool:
+        return self.stored.has_data(enclosing(self._stored_window(window)))
 
     def close(self) -> None:
         self.stored.close()
 
-    def _stored_window(self, window: Window) -> Window:
+    def _stored_window(self, window: Box) -> Box:
         ends = self._to_stored(np.reshape(window, (2, 2)))
-        x0, y0, x1, y1 = np.sort(ends, axis=0).astype(int).ravel().tolist()
+        x0, y0, x1, y1 = np.sort(ends, axis=0).ravel().tolist()
         return x0, y0, x1, y1

@@ -1,6 +1,6 @@
 """From values of any depth to 8 bits, by the range of the ground alone: clouds and fill must not decide it.
 
-Shapes: `pixels` is (height, width, 3), and a mask is (height, width).
+Shapes: `pixels` is (height, width, bands), and a mask is (height, width).
 """
 
 import math
@@ -32,7 +32,7 @@ class Stretch:
 
     @classmethod
     def given(cls, value_range: Sequence[float]) -> "Stretch":
-        return cls(np.full(3, value_range[0], float), np.full(3, value_range[1], float))
+        return cls(np.full(1, value_range[0], float), np.full(1, value_range[1], float))
 
     @classmethod
     def fit(cls, pixels: np.ndarray, valid: np.ndarray) -> "Stretch":
@@ -42,7 +42,7 @@ class Stretch:
         step = math.ceil(math.sqrt(valid.sum() / _MOST_SAMPLES))
         step = step if valid[::step, ::step].any() else 1
         with np.errstate(over="ignore", invalid="ignore"):  # nodata is often the largest float
-            brightness = np.where(valid, pixels.astype(np.float32) @ np.full(3, 1 / 3, np.float32), np.nan)
+            brightness = np.where(valid, pixels[..., :3].astype(np.float32) @ np.full(3, 1 / 3, np.float32), np.nan)
             pixels, valid = pixels[::step, ::step].astype(np.float64), valid[::step, ::step]
             ground = _without_fill(pixels, valid)
             ground = ground & ~find_clouds(brightness, ground, step)
@@ -52,6 +52,10 @@ class Stretch:
             low = np.where(flat, pixels[valid].min(axis=0), low)
             high = np.where(flat, pixels[valid].max(axis=0), high)
         return cls(low, np.where(high > low, high, low + 1))
+
+    def __str__(self) -> str:
+        """The range of each band."""
+        return ", ".join(dict.fromkeys(f"{low:.6g} to {high:.6g}" for low, high in zip(self.low, self.high)))
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):

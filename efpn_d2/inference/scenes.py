@@ -1,7 +1,6 @@
 """The one path from a scene to its detections: tile, detect, merge."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -11,11 +10,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from efpn_d2.core.affine import Flips
+from efpn_d2.core.areas import Area, holds_centres
 from efpn_d2.core.detections import Detections
-from efpn_d2.core.errors import UserError
-from efpn_d2.core.geometry import area, bounds, corners, sides
+from efpn_d2.core.geometry import area as box_area
+from efpn_d2.core.geometry import bounds, corners, sides
 from efpn_d2.core.polygons import long_side_first
 from efpn_d2.images.source import ImageSource
+from efpn_d2.inference.planning import plan_tiles
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.tiling.grid import Tile
 from efpn_d2.tiling.merging import merge
@@ -24,7 +25,6 @@ from efpn_d2.tiling.size_ranges import SizeRange
 
 logger = logging.getLogger(__name__)
 
-MAX_TILES = 2_000_000
 _LIKELY_SCORE = 0.3
 OnProgress = Callable[[int, int], None]
 
@@ -49,7 +49,7 @@ class TileModel(Protocol):
     runs_on: str
 
     def __call__(self, tiles: Sequence[np.ndarray]) -> list[TileResult]:
-        """Detect in (height, width, 3) RGB tiles that are all the same size."""
+        """Detect in (height, width, bands) tiles that are all the same size."""
 
 
 class SceneResult(NamedTuple):
@@ -75,7 +75,7 @@ class _Sightings:
         found = replace(result.detections, polygons=polygons)
         self.tiles.append(tile)
         boxes, sizes = found.boxes, self.size_ranges.get(tile.scale, SizeRange())
-        self.found.append(found[(area(boxes) > 0) & sizes.holds((sides(boxes) * self.resampling).max(axis=1))])
+        self.found.append(found[(box_area(boxes) > 0) & sizes.holds((sides(boxes) * self.resampling).max(axis=1))])
         if keep_proposals and not flips and result.proposals is not None:
             self.proposals.append(bounds(to_scene(corners(result.proposals))))
 
@@ -92,11 +92,18 @@ class SceneDetector:
         image: ImageSource,
         *,
         resampling: tuple[float, float] = (1.0, 1.0),
+        area: Area = None,
         keep_proposals: bool = False,
         on_progress: OnProgress | None = None,
     ) -> SceneResult:
-        """`resampling` multiplies every scale, across and down. `on_progress` gets the tiles done, and their total."""
-        pending = self._plan(image, resampling)
+        """Detect in a whole image.
+
+        Args:
+            resampling: multiplies every scale, across and down.
+            area: only objects whose centre lies in it are found, and little else is read.
+            on_progress: gets the tiles done, and their total.
+        """
+        pending = plan_tiles(self.settings, image.width, image.height, resampling, area)
         sightings = _Sightings(self.settings.size_ranges, resampling)
         done, total, overfull = 0, len(pending), 0
         while pending:
@@ -123,20 +130,13 @@ class SceneDetector:
         found = merge(sightings.tiles, sightings.found, image.width, image.height)
         if any(self.model.label_offset):
             found = _shifted(found, np.divide(self.model.label_offset, resampling), image)
+        if area is not None:
+            found = found[holds_centres(area, found.polygons)]
         if self.settings.discount_parts:
             found = discount_parts(found)
         if found.oriented or self.settings.oriented:  # the second, in case no tile held any data
             found = replace(found, polygons=long_side_first(found.polygons), oriented=True)
         return SceneResult(found, sightings.proposals)
-
-    def _plan(self, image: ImageSource, resampling: tuple[float, float]) -> list[Tile]:
-        tiling, scales = self.settings.tiling, dict.fromkeys(self.settings.scales)
-        pixels = image.width * image.height * math.prod(resampling) * sum(scale**2 for scale in scales)
-        if pixels / (tiling.size - tiling.overlap) ** 2 > MAX_TILES:
-            finest = max(scales) * max(resampling)
-            raise UserError(f"At scale {finest:g} the scene makes over {MAX_TILES:,} tiles. Use a smaller one.")
-        grids = (tiling.tiles(image.width, image.height, scale, True, resampling) for scale in scales)
-        return [tile for grid in grids for tile in grid]
 
     def _detect(self, pixels: list[np.ndarray]) -> list[dict[Flips, TileResult]]:
         """For each tile, its result in each way that it is laid."""
@@ -153,7 +153,7 @@ class SceneDetector:
         """Yield (the size of a batch, its tiles that hold data, their pixels) while the next is read."""
 
         def read(batch: list[Tile]) -> tuple[int, list[Tile], list[np.ndarray]]:
-            with_data = [tile for tile in batch if image.has_data(tile.window)]
+            with_data = [tile for tile in batch if image.has_data(tile.window, tile.size)]
             return len(batch), with_data, [image.read(tile.window, tile.size) for tile in with_data]
 
         # A batch never mixes sizes: padding would change GroupNorm's statistics, and so the detections.
@@ -173,4 +173,4 @@ def _shifted(found: Detections, offset: np.ndarray, image: ImageSource) -> Detec
     if found.oriented:
         return replace(found, polygons=found.polygons + offset)
     moved = replace(found, polygons=(found.polygons + offset).clip(0, (image.width, image.height)))
-    return moved[area(moved.boxes) > 0]
+    return moved[box_area(moved.boxes) > 0]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.settings import Rule, Settings, all_numbers, at_least, between, check
-from efpn_d2.images.bands import Rendering
+from efpn_d2.images.bands import MAX_BANDS, Rendering
 from efpn_d2.tiling.grid import Tiling
 from efpn_d2.tiling.size_ranges import SizeRange, size_ranges
 
@@ -30,6 +30,7 @@ class ModelSettings:
     size_ranges: dict[float, SizeRange] = field(default_factory=dict)  # a scale that has none answers for every size
     thresholds: tuple[float, ...] = ()  # for each class, if any were chosen
     discount_parts: bool = False
+    resolutions: tuple[float, ...] = ()  # EFPN.RESOLUTION
 
     @classmethod
     def from_config(cls, keys: Settings) -> "ModelSettings":
@@ -39,6 +40,9 @@ class ModelSettings:
             raise UserError("EFPN.TEST.SCALES is empty. Give at least one scale, or leave the model's own.")
         if len(keys["EFPN.TEST.THRESHOLDS"]) not in (0, len(keys["EFPN.CLASSES"])):
             raise UserError(f"EFPN.TEST.THRESHOLDS needs a score for each of {', '.join(keys['EFPN.CLASSES'])}.")
+        if (channels := len(keys["MODEL.PIXEL_MEAN"])) != Rendering.from_config(keys).channels:
+            wanted = channels if channels > 3 else "up to 3"
+            raise UserError(f"The model takes {wanted} bands, so it cannot read {list(keys['EFPN.BANDS'])}.")
         return cls(
             tuple(keys["EFPN.CLASSES"]),
             Tiling(
@@ -55,6 +59,7 @@ class ModelSettings:
             configured_size_ranges(keys),
             tuple(keys["EFPN.TEST.THRESHOLDS"]),
             keys["EFPN.TEST.DISCOUNT_PARTS"],
+            tuple(keys["EFPN.RESOLUTION"]),
         )
 
 
@@ -68,12 +73,16 @@ def configured_size_ranges(keys: Settings) -> dict[float, SizeRange]:
 def check_prediction_keys(keys: Settings) -> None:
     rules = {
         "EFPN.BANDS": Rule(
-            "one or three band numbers, from 1",
-            lambda bands: len(bands) in (0, 1, 3) and all(isinstance(band, int) and band > 0 for band in bands),
+            f"up to {MAX_BANDS} band numbers, from 1",
+            lambda bands: len(bands) <= MAX_BANDS and all(isinstance(band, int) and band > 0 for band in bands),
         ),
         "EFPN.VALUE_RANGE": Rule(
             "[black, white], the first below the second, or empty",
             lambda ends: len(ends) == 0 or (len(ends) == 2 and all_numbers(ends, -math.inf) and ends[0] < ends[1]),
+        ),
+        "EFPN.RESOLUTION": Rule(
+            "metres a pixel, or [finest, coarsest], or 0",
+            lambda ends: list(ends) == [0] or (len(ends) <= 2 and all_numbers(ends) and max(ends, default=0) < 1e6),
         ),
         "EFPN.TILES.SIZE": between(32, 8192),
         "EFPN.TILES.OVERLAP": between(0, keys["EFPN.TILES.SIZE"] * 9 // 10),

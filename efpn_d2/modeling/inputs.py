@@ -5,12 +5,12 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 from efpn_d2.core.detections import Detections
+from efpn_d2.images.bands import channel_order
 
 
-def image_tensor(rgb: np.ndarray, channel_order: str) -> torch.Tensor:
-    """(height, width, 3) RGB to (3, height, width) in `channel_order`, which is RGB or BGR."""
-    planes = rgb.transpose(2, 0, 1)
-    return torch.from_numpy(np.array(planes[::-1] if channel_order == "BGR" else planes, order="C"))
+def image_tensor(rgb: np.ndarray, order: str) -> torch.Tensor:
+    """(height, width, bands) that begin with RGB, to (bands, height, width) in `order`, which is RGB or BGR."""
+    return torch.from_numpy(np.ascontiguousarray(rgb.transpose(2, 0, 1))[channel_order(rgb.shape[2], order)])
 
 
 def as_detections(instances: Instances) -> Detections:

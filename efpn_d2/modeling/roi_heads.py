@@ -200,13 +200,13 @@ class AerialROIHeads(StandardROIHeads):
         self, features: dict[str, Tensor], proposals: list[Instances], labelled: Tensor
     ) -> list[Tensor]:
         """For each image, the boxes of the proposals that look like a class which its dataset does not label."""
-        logits, _ = self._predict(features, proposals)
+        logits, _ = self.classify(features, [rois.proposal_boxes for rois in proposals])
         scores = logits.softmax(dim=1).split([len(rois) for rois in proposals])
         return [
             rois.proposal_boxes.tensor[(own_scores[:, :-1] * ~own).amax(dim=1) > _UNLABELLED_OBJECT_SCORE]
             for rois, own_scores, own in zip(proposals, scores, labelled)
         ]
 
-    def _predict(self, features: dict[str, Tensor], proposals: list[Instances]) -> tuple[Tensor, Tensor]:
-        pooled = self.box_pooler(self._levels(features), [rois.proposal_boxes for rois in proposals])
-        return self.box_predictor(self.box_head(pooled))
+    def classify(self, features: dict[str, Tensor], boxes: list[Boxes]) -> tuple[Tensor, Tensor]:
+        """The first head's logits and deltas for each image's RoIs."""
+        return self.box_predictor(self.box_head(self.box_pooler(self._levels(features), boxes)))

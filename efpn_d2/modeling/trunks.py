@@ -10,6 +10,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, Backbone, ResNet
 from torch import Tensor, nn
 
 from efpn_d2.core.errors import UserError, suggestion
+from efpn_d2.images.bands import channel_order
 
 RESNET, TIMM_PREFIX = "build_resnet_backbone", "timm/"
 _STAGE_STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
@@ -86,14 +87,17 @@ class TimmTrunk(Backbone):
         self._out_features = list(cfg.MODEL.EFPN.IN_FEATURES)
         self._out_feature_strides = {name: _STAGE_STRIDES[name] for name in self._out_features}
         self.indices = self._find_stages(list(self._out_feature_strides.values()))
-        self.model = timm.create_model(self.name, features_only=True, out_indices=self.indices)
+        self.layout = {"features_only": True, "out_indices": self.indices, "in_chans": len(cfg.MODEL.PIXEL_MEAN)}
+        self.model = timm.create_model(self.name, **self.layout)
         self._out_feature_channels = dict(zip(self._out_features, self.model.feature_info.channels()))
 
-        self.bgr = cfg.INPUT.FORMAT == "BGR"
+        self.to_rgb = channel_order(len(cfg.MODEL.PIXEL_MEAN), cfg.INPUT.FORMAT)
         for name, values in (("given_mean", cfg.MODEL.PIXEL_MEAN), ("given_std", cfg.MODEL.PIXEL_STD)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32)[:, None, None], persistent=False)
         for name in ("mean", "std"):  # stored with the weights, since timm may change its own record
-            self.register_buffer(f"own_{name}", 255 * torch.tensor(self.model.pretrained_cfg[name])[:, None, None])
+            of_rgb = 255 * torch.tensor(self.model.pretrained_cfg[name])
+            of_all = torch.cat([of_rgb, of_rgb.mean().repeat(len(self.to_rgb) - 3)])
+            self.register_buffer(f"own_{name}", of_all[:, None, None])
 
         if cfg.MODEL.RESNETS.NORM == "FrozenBN":
             timm.layers.freeze_batch_norm_2d(self.model)
@@ -101,15 +105,13 @@ class TimmTrunk(Backbone):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         pixels = images * self.given_std + self.given_mean
-        rgb = pixels.flip(1) if self.bgr else pixels
+        rgb = pixels[:, self.to_rgb]
         return dict(zip(self._out_features, self.model((rgb - self.own_mean) / self.own_std)))
 
     def tensors_from_timm(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """This trunk's state from the classifier's file that timm publishes, which has other names and more layers."""
         source = {"state_dict": dict(tensors)}
-        loaded = import_timm().create_model(
-            self.name, pretrained=True, pretrained_cfg_overlay=source, features_only=True, out_indices=self.indices
-        )
+        loaded = import_timm().create_model(self.name, pretrained=True, pretrained_cfg_overlay=source, **self.layout)
         state = {f"model.{name}": value for name, value in loaded.state_dict().items()}
         return state | {"own_mean": self.own_mean, "own_std": self.own_std}
 
@@ -131,7 +133,7 @@ class TimmTrunk(Backbone):
         """Freeze the first `stages`, counting the stem; and whatever leads nowhere, or DDP would wait for it."""
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         with torch.enable_grad():
-            features = self.eval()(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
+            features = self.eval()(torch.zeros(1, len(self.to_rgb), _PROBE_SIDE, _PROBE_SIDE))
 
             def leads_to(names: Sequence[str]) -> list[bool]:
                 if not names:

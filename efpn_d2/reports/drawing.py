@@ -1,6 +1,5 @@
 """Pictures of scenes with their boxes, and the canvas for plots."""
 
-import colorsys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from efpn_d2.core.affine import Affine, Window
+from efpn_d2.core.areas import window_around
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.outputs import Sources, saving
 from efpn_d2.core.scene import Scene
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 
 _SHEET_CELL = 800
 _FONT_SIZE = 14
+# Bright enough to show on land and water. Each is the one that looks least like all before it.
+_COLORS = (
+    *("#ff2222", "#00ddff", "#ffdd00", "#bb22ff", "#00ff88", "#ff99dd", "#1177dd", "#ccaa77", "#ee0077", "#ee8800"),
+    *("#aaff00", "#aaeebb", "#cc6666", "#bb55cc", "#99aadd", "#99cc44", "#00cc00", "#00cc88", "#ff00dd", "#6666ff"),
+)
 
 
 class Layer(NamedTuple):
@@ -32,10 +38,7 @@ class Layer(NamedTuple):
 
 
 def class_color(index: int) -> str:
-    """Bright, even the blues, and far in hue from the classes numbered near it."""
-    hue = index * 0.381966 % 1
-    red, green, blue = colorsys.hsv_to_rgb(hue, 0.55 if 0.6 < hue < 0.8 else 0.9, 1 - 0.1 * (index // 5 % 2))
-    return f"#{int(red * 255):02x}{int(green * 255):02x}{int(blue * 255):02x}"
+    return _COLORS[index % len(_COLORS)]
 
 
 def escape_dollars(text: str) -> str:
@@ -55,18 +58,25 @@ def figure(path: Path, width: float, height: float, sources: Sources = ()) -> It
 
 
 def draw(
-    image: ImageSource, polygons: np.ndarray, classes: np.ndarray, names: Sequence[str], title: str, side: int
+    image: ImageSource,
+    polygons: np.ndarray,
+    classes: np.ndarray,
+    names: Sequence[str],
+    title: str,
+    side: int,
+    window: Window,
 ) -> Image.Image:
     """`draw_layers`, with a layer for each class."""
-    return draw_layers(image, _by_class(polygons, classes, names), title, side)
+    return draw_layers(image, _by_class(polygons, classes, names), title, side, window)
 
 
-def draw_layers(image: ImageSource, layers: Sequence[Layer], title: str, side: int) -> Image.Image:
-    """The image, at most `side` pixels long, with outlines and a key. Text on each box would hide a crowd."""
-    picture = Image.fromarray(image.overview(side))
+def draw_layers(image: ImageSource, layers: Sequence[Layer], title: str, side: int, window: Window) -> Image.Image:
+    """`window`, at most `side` pixels long, with outlines and a key. Text on each box would hide a crowd."""
+    picture = Image.fromarray(image.overview(side, window))
+    to_picture = Affine.from_window(window, picture.size)
     pen = ImageDraw.Draw(picture)
     for layer in layers:
-        for polygon in (layer.polygons * (picture.width / image.width)).tolist():
+        for polygon in to_picture(layer.polygons).tolist():
             pen.line([*map(tuple, polygon), tuple(polygon[0])], layer.color, width=2)
     key = [(title, "white"), *((f"{len(layer.polygons)} {layer.name}", layer.color) for layer in layers)]
     font = ImageFont.load_default(_FONT_SIZE)
@@ -86,7 +96,7 @@ def draw_scene(
 def draw_scene_layers(scene: Scene, layers: Sequence[Layer], title: str, rendering: Rendering) -> Image.Image:
     assert scene.image is not None
     with open_image(scene.image, rendering) as image:
-        return draw_layers(image, layers, title, _SHEET_CELL)
+        return draw_layers(image, layers, title, _SHEET_CELL, window_around(scene.area, (image.width, image.height)))
 
 
 def _by_class(polygons: np.ndarray, classes: np.ndarray, names: Sequence[str]) -> list[Layer]:

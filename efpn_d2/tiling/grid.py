@@ -42,22 +42,26 @@ class Tiling:
         scale: float = 1.0,
         least_overlap: bool = False,
         resampling: tuple[float, float] = (1.0, 1.0),
+        region: Window | None = None,
     ) -> list[Tile]:
         """Row by row, all the same size.
 
         Args:
             least_overlap: shrink the tiles until they overlap no more than they must.
             resampling: a further scale across and down, which brings the scene to a ground resolution.
+            region: the part of the scene to cover, if not all.
         """
+        zoom = self.zoom(min(self.size, width), min(self.size, height))
+        left, top, right, bottom = region or (0, 0, width, height)
+        width, height = right - left, bottom - top
         scaled_width = max(1, round(width * scale * resampling[0]))
         scaled_height = max(1, round(height * scale * resampling[1]))
         xs, tile_width = self._spans(scaled_width, least_overlap)
         ys, tile_height = self._spans(scaled_height, least_overlap)
-        zoom = self.zoom(min(self.size, width), min(self.size, height))
         size = max(1, round(tile_width * zoom)), max(1, round(tile_height * zoom))
         columns = [_to_scene(x, tile_width, scaled_width, width) for x in xs]
         rows = [_to_scene(y, tile_height, scaled_height, height) for y in ys]
-        return [Tile((x0, y0, x1, y1), size, scale) for y0, y1 in rows for x0, x1 in columns]
+        return [Tile((left + x0, top + y0, left + x1, top + y1), size, scale) for y0, y1 in rows for x0, x1 in columns]
 
     def zoom(self, width: int, height: int) -> float:
         if not self.short_edge:

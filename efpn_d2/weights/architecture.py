@@ -1,24 +1,38 @@
-"""Working out from a weights file which trunk it fits."""
+"""Working out from a weights file which trunk it fits, and for one of ours, which whole network."""
 
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 from detectron2.config import CfgNode
 from torch import Tensor
 
-from efpn_d2.config.loading import PACKAGED_CONFIGS, config_chain
+from efpn_d2.config.loading import PACKAGED_CONFIGS, load_config
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.settings import flatten
+from efpn_d2.core.settings import Settings, flatten, same
 from efpn_d2.modeling.trunks import RESNET, TIMM_PREFIX, import_timm
 from efpn_d2.weights.layouts import STEM, find_resnet
 from efpn_d2.weights.reading import Weights, read_weights
 
 _RESNET_KEYS = ("DEPTH", "NUM_GROUPS", "WIDTH_PER_GROUP", "STEM_OUT_CHANNELS", "RES2_OUT_CHANNELS", "STRIDE_IN_1X1")
 _TRUNK_KEYS = ("MODEL.EFPN.TRUNK", *(f"MODEL.RESNETS.{name}" for name in _RESNET_KEYS))
-# These change which tensors a pyramid has. With other values, a fine-tuned model would lose all of its pyramid.
-_PYRAMID_KEYS = ("MODEL.EFPN.NORM", "MODEL.EFPN.BRANCH_CHANNELS")
-KEYS_FROM_WEIGHTS = (*_TRUNK_KEYS, *_PYRAMID_KEYS)
+# What one of our models brings to a run that starts from it, as patterns.
+_NETWORK_KEYS = (
+    "MODEL.EFPN.*",
+    "MODEL.RESNETS.NORM",
+    "MODEL.PROPOSAL_GENERATOR.NAME",
+    "MODEL.ANCHOR_GENERATOR.*",
+    "MODEL.GUIDED_ANCHORING.*",
+    "MODEL.*.IN_FEATURES",
+    "MODEL.ROI_BOX_HEAD.*",
+    "MODEL.AERIAL_HEADS.ROI_CANONICAL_SIZE",
+    "MODEL.AERIAL_HEADS.REFINE",
+    "EFPN.BANDS",
+    "EFPN.VALUE_RANGE",
+)
+_OUR_PARTS = ("MODEL.META_ARCHITECTURE", "MODEL.BACKBONE.NAME", "MODEL.ROI_HEADS.NAME")
 # By whether its blocks are bottlenecks, and how many of them res4 has.
 _DEPTHS = {(False, 2): 18, (False, 6): 34, (True, 6): 50, (True, 23): 101, (True, 36): 152}
 _PLAIN_TIMM_RESNET = re.compile(r"timm/(resnet(18|34|50|101|152)|resnext\d+_\d+x\d+d|wide_resnet\d+_2)(\..*)?")
@@ -29,15 +43,15 @@ def match_trunk_and_weights(cfg: CfgNode) -> dict[str, Any]:
     trunk, source = cfg.MODEL.EFPN.TRUNK, cfg.MODEL.WEIGHTS
     if not source:
         return {}
-    if source in _weights_of_base_configs():
+    if source in _values_in_base_configs()["MODEL.WEIGHTS"]:
         changes = {"MODEL.WEIGHTS": _hub_name(trunk)} if trunk.startswith(TIMM_PREFIX) else {}
     elif source.startswith(TIMM_PREFIX) and not (trunk == RESNET and _PLAIN_TIMM_RESNET.fullmatch(source)):
         changes = {"MODEL.EFPN.TRUNK": source}
     else:
         weights = read_weights(source)
-        changes = (trunk_settings(weights) if trunk == RESNET else {}) | _pyramid_settings(weights, cfg)
+        changes = (trunk_settings(weights) if trunk == RESNET else {}) | _network_settings(weights, cfg)
     current = flatten(cfg)
-    return {key: value for key, value in changes.items() if value != current[key]}
+    return {key: value for key, value in changes.items() if not same(value, current[key])}
 
 
 def trunk_settings(weights: Weights) -> dict[str, Any]:
@@ -54,12 +68,43 @@ def trunk_settings(weights: Weights) -> dict[str, Any]:
     return {f"MODEL.RESNETS.{name}": value for name, value in values.items()}
 
 
-def _pyramid_settings(weights: Weights, cfg: CfgNode) -> dict[str, Any]:
-    """Those of one of our models, if its pyramid is as wide as the config's."""
-    if not weights.config or weights.config.MODEL.EFPN.OUT_CHANNELS != cfg.MODEL.EFPN.OUT_CHANNELS:
+def is_from_weights(key: str, settings: Settings) -> bool:
+    """Whether the weights decide this key. A value that no packaged base config has is the user's, and stands."""
+    if key in _TRUNK_KEYS:
+        return True
+    is_of_network = any(fnmatchcase(key, pattern) for pattern in _NETWORK_KEYS)
+    return is_of_network and any(same(settings.get(key), value) for value in _values_in_base_configs().get(key, []))
+
+
+def has_trained_proposals(cfg: CfgNode) -> bool:
+    """Whether MODEL.WEIGHTS is one of our models, whose proposal stage this config can take over."""
+    source = cfg.MODEL.WEIGHTS
+    stored = read_weights(source).config if source and not source.startswith((TIMM_PREFIX, "detectron2://")) else None
+    return stored is not None and same_proposals(stored, cfg)
+
+
+def same_proposals(first: CfgNode, second: CfgNode) -> bool:
+    if first.MODEL.PROPOSAL_GENERATOR.NAME != second.MODEL.PROPOSAL_GENERATOR.NAME:
+        return False
+    if ignores_anchors(first) and ignores_anchors(second):
+        return bool(first.MODEL.GUIDED_ANCHORING.SIGMA == second.MODEL.GUIDED_ANCHORING.SIGMA)
+    same_anchors = first.MODEL.ANCHOR_GENERATOR == second.MODEL.ANCHOR_GENERATOR
+    return bool(same_anchors and ignores_anchors(first) == ignores_anchors(second))
+
+
+def ignores_anchors(cfg: CfgNode) -> bool:
+    """Guided Anchoring sizes its anchors by σ alone, unless it is told to take the fixed ones' shapes."""
+    return (
+        cfg.MODEL.PROPOSAL_GENERATOR.NAME == "GuidedAnchoringRPN" and not cfg.MODEL.GUIDED_ANCHORING.SHAPES_FROM_ANCHORS
+    )
+
+
+def _network_settings(weights: Weights, cfg: CfgNode) -> dict[str, Any]:
+    """Those of one of our models, unless the config is for another kind of detector."""
+    stored, given = flatten(weights.config or {}), flatten(cfg)
+    if not stored or any(stored[key] != given[key] for key in _OUR_PARTS):
         return {}
-    stored = flatten(weights.config)
-    return {key: stored[key] for key in _PYRAMID_KEYS}
+    return {key: value for key, value in stored.items() if key not in _TRUNK_KEYS and is_from_weights(key, given)}
 
 
 def _resnet_shape(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -77,9 +122,10 @@ def _resnet_shape(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     }
 
 
-def _weights_of_base_configs() -> set[str]:
-    chains = map(config_chain, PACKAGED_CONFIGS.glob("Base-*.yaml"))
-    return {settings["MODEL.WEIGHTS"] for chain in chains for _, settings in chain}
+@cache
+def _values_in_base_configs() -> dict[str, list[Any]]:
+    configs = [flatten(load_config(path, ["MODEL.DEVICE", "cpu"])) for path in PACKAGED_CONFIGS.glob("Base-*.yaml")]
+    return {key: [config[key] for config in configs] for key in configs[0]}
 
 
 def _hub_name(trunk: str) -> str:

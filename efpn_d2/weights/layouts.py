@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 from detectron2.config import CfgNode
 from torch import Tensor
 
 from efpn_d2.core.errors import UserError
+from efpn_d2.images.bands import channel_order
 from efpn_d2.weights.reading import Weights
 
 STEM = "stem.conv1.weight"
@@ -61,20 +63,34 @@ def find_resnet(weights: Weights) -> StoredResNet | None:
 
 def fit_stem(resnet: StoredResNet, weights: Weights, cfg: CfgNode) -> Tensor:
     """The first convolution, reordered and rescaled so that the pixels of `cfg` give the features it was trained to."""
-    weight, wanted = resnet.tensors[STEM], cfg.INPUT.FORMAT
+    weight, wanted, channels = resnet.tensors[STEM].float(), cfg.INPUT.FORMAT, len(cfg.MODEL.PIXEL_MEAN)
+    if weight.shape[1] < 3:
+        return weight  # which will be refused
     if source := weights.config:
         order = source.INPUT.FORMAT
         mean, std = _as_rgb(source.MODEL.PIXEL_MEAN, order), _as_rgb(source.MODEL.PIXEL_STD, order)
     elif resnet.origin == "torchvision":
         order, mean, std = "RGB", torch.tensor(_IMAGENET_MEAN), torch.tensor(_IMAGENET_STD)
     else:
-        return weight  # the file does not record them
+        return _with_channels(weight, channels)  # the file does not record them
     if not torch.allclose(_as_rgb(cfg.MODEL.PIXEL_MEAN, wanted), mean, atol=0.01):
         needed = [round(value, 3) for value in _as_rgb(mean.tolist(), wanted).tolist()]
         raise UserError(f"{weights.source} needs MODEL.PIXEL_MEAN {needed} for {wanted} input.")
-    rgb = weight.float().flip(1) if order == "BGR" else weight.float()
-    rgb = rgb * (_as_rgb(cfg.MODEL.PIXEL_STD, wanted) / std)[:, None, None]
-    return rgb.flip(1) if wanted == "BGR" else rgb
+    from_rgb = weight[:, channel_order(weight.shape[1], order)]
+    from_rgb[:, :3] *= (_as_rgb(cfg.MODEL.PIXEL_STD, wanted) / std)[:, None, None]
+    return _with_channels(from_rgb, channels)[:, channel_order(channels, wanted)]
+
+
+def _with_channels(weight: Tensor, channels: int) -> Tensor:
+    """A first convolution for another number of bands, with the same answer to a picture that is alike in all.
+
+    The first three keep what tells colours apart. What answers to brightness is shared out among all.
+    """
+    if weight.shape[1] == channels:
+        return weight
+    colours = weight[:, :3] - weight[:, :3].mean(dim=1, keepdim=True)
+    brightness = weight.sum(dim=1, keepdim=True) / channels
+    return F.pad(colours, (0, 0, 0, 0, 0, channels - 3)) + brightness
 
 
 def tensors_beside(tensors: Mapping[str, Tensor], landmark: str) -> dict[str, Tensor]:
@@ -93,4 +109,4 @@ def _from_torchvision(name: str) -> str:
 
 
 def _as_rgb(values: list[float], order: str) -> Tensor:
-    return torch.tensor(values[::-1] if order == "BGR" else values, dtype=torch.float32)
+    return torch.tensor(values[:3], dtype=torch.float32)[channel_order(3, order)]

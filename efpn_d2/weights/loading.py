@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.settings import flatten, same
 from efpn_d2.modeling.trunks import TimmTrunk, find_trunk
-from efpn_d2.weights.architecture import trunk_settings
+from efpn_d2.weights.architecture import same_proposals, trunk_settings
+from efpn_d2.weights.classes import rows_of_shared_classes
 from efpn_d2.weights.layouts import STEM, find_resnet, fit_stem, tensors_beside
 from efpn_d2.weights.reading import Weights, read_weights
 
@@ -59,6 +60,9 @@ def pretrained_state(model: nn.Module, weights: Weights, cfg: CfgNode) -> State:
         if len(fitting) == len(wanted) and _means_the_same(part, weights.config, cfg, "pyramid" in loaded):
             state |= fitting
             loaded.append(part)
+        elif "pyramid" in loaded and (shared := rows_of_shared_classes(wanted, given, weights.config, cfg)):
+            state |= shared.tensors
+            loaded.append(f"{part} for {shared.names}")
         else:
             fresh.append(part)
     logger.info(
@@ -117,13 +121,14 @@ def _resnet_state(trunk: ResNet, weights: Weights, cfg: CfgNode) -> tuple[State,
         given |= {name: torch.zeros_like(value) for name, value in wanted.items() if name.endswith("running_mean")}
         given |= {name: torch.ones_like(value) for name, value in wanted.items() if name.endswith("running_var")}
 
+    given[STEM] = fit_stem(stored, weights, cfg)
     if wrong := _mismatched(wanted, given):
         raise _not_this_trunk(
             weights, cfg, f"{len(wrong)} tensors are missing, extra or another shape, such as {wrong[0]}"
         )
     if stored.stride_in_1x1 not in (None, cfg.MODEL.RESNETS.STRIDE_IN_1X1):
         raise _not_this_trunk(weights, cfg, "it strides in other convolutions")
-    return given | {STEM: fit_stem(stored, weights, cfg)}, norms_fresh
+    return given, norms_fresh
 
 
 def _other_trunk_state(trunk: nn.Module, weights: Weights) -> State:
@@ -158,17 +163,9 @@ def _means_the_same(part: str, source: CfgNode | None, cfg: CfgNode, has_pyramid
     if source is None:  # the file does not say, so its heads are taken only with the features that they learnt on
         return part == "pyramid" or has_pyramid
     if part == "proposal_generator":
-        return bool(_anchor_settings(source) == _anchor_settings(cfg))
+        return same_proposals(source, cfg)
     classes = cfg.EFPN.CLASSES if "EFPN" in cfg else []
     return part not in ("box_predictor", "head", "class_logits") or list(source.EFPN.CLASSES) == list(classes)
-
-
-def _anchor_settings(cfg: CfgNode) -> object:
-    """Guided Anchoring sizes its anchors by σ alone, unless it is told to take the fixed ones' shapes."""
-    guided = cfg.MODEL.GUIDED_ANCHORING
-    if cfg.MODEL.PROPOSAL_GENERATOR.NAME == "GuidedAnchoringRPN" and not guided.SHAPES_FROM_ANCHORS:
-        return guided.SIGMA
-    return cfg.MODEL.ANCHOR_GENERATOR
 
 
 def _part_of(name: str) -> str:

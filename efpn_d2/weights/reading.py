@@ -19,6 +19,9 @@ from efpn_d2.core.errors import UserError
 from efpn_d2.core.settings import stored_settings
 from efpn_d2.modeling.compat import quiet_iopath
 
+BUILT_IN = "builtin"
+SHIPPED_MODEL = Path(__file__).parent.parent / "shipped" / "nwpu.safetensors"
+_SHIPPED_RESOLUTIONS = [0.5, 2.0]  # metres. Its training images have no georeference, so the file cannot say
 _SUFFIXES = (".pth", ".pt", ".pkl", ".safetensors", ".bin", ".onnx")
 
 
@@ -54,8 +57,8 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def fetch(source: str) -> Path:
-    """The local file for a path, a URL, a detectron2:// address or a Hugging Face name."""
-    path = Path(source).expanduser()
+    """The local file for a path, a URL, a detectron2:// address, a Hugging Face name or "builtin"."""
+    path = SHIPPED_MODEL if source == BUILT_IN else Path(source).expanduser()
     if path.is_file():
         return path
     try:
@@ -101,6 +104,8 @@ def read_weights(source: str | Path) -> Weights:
     }
     settings = stored_settings(content, str(source))
     config = None if settings is None else stored_config(settings, str(source))
+    if config and path == SHIPPED_MODEL:
+        config.EFPN.RESOLUTION = list(_SHIPPED_RESOLUTIONS)
     return Weights(str(source), tensors, config, content if key else {})
 
 

@@ -1,0 +1,81 @@
+"""A record, in a folder of results, of each image that is done.
+
+It lets a stopped job go on, and tells which images the results belong to when they are read back as labels.
+"""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from efpn_d2.core.files import atomic_path, json_text
+from efpn_d2.core.outputs import RECEIPTS
+from efpn_d2.images.finding import Place, Url
+
+_VERSION = 1
+Arrays = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Done:
+    """One image of one job.
+
+    Attributes:
+        image: its path from the folder of results; empty for a URL.
+        content: a digest of the image.
+        job: a digest of the model and the options.
+        scene: what the results call it.
+        files: those in the folder that have its results, from earlier jobs and then from this one.
+        thresholds: the score at which a detection counts, by class.
+        sought: the classes that were reported.
+    """
+
+    image: str
+    content: str
+    job: str
+    scene: str
+    files: list[str]
+    thresholds: dict[str, float]
+    sought: list[str]
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.records = folder, folder / RECEIPTS / "done"
+
+    def path_to(self, image: Place) -> str:
+        return "" if isinstance(image, Url) else os.path.relpath(image.absolute(), self.folder.resolve())
+
+    def note(self, image: Place, done: Done, arrays: Arrays) -> None:
+        """`arrays` are what was found."""
+        earlier, _ = self.look_up(image) or (done, None)
+        if earlier.content == done.content:
+            done = replace(done, files=[*(name for name in earlier.files if name not in done.files), *done.files])
+        with atomic_path(self._record(image)) as partial:
+            np.savez(partial, about=json_text({"format_version": _VERSION, **asdict(done)}), **arrays)
+
+    def look_up(self, image: Place) -> tuple[Done, Arrays] | None:
+        return _read(self._record(image))
+
+    def all_done(self) -> list[Done]:
+        records = filter(None, map(_read, self.records.glob("[!.]*.npz")))
+        return sorted((done for done, _ in records), key=lambda done: done.image)
+
+    def _record(self, image: Place) -> Path:
+        known_as = image.address if isinstance(image, Url) else self.path_to(image)
+        return self.records / f"{hashlib.sha256(known_as.encode(errors='replace')).hexdigest()[:24]}.npz"
+
+
+def _read(record: Path) -> tuple[Done, Arrays] | None:
+    """None if it is missing, damaged or of another version: its image is then simply not done."""
+    with suppress(OSError, ValueError, KeyError, TypeError, EOFError, BadZipFile), np.load(record) as content:
+        about = json.loads(str(content["about"]))
+        if about.pop("format_version") == _VERSION:
+            return Done(**about), {name: content[name] for name in content.files if name != "about"}
+    return None
