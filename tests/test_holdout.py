@@ -1,6 +1,8 @@
 """Dividing a dataset with no splits, and learning from part of an image."""
 
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,7 +107,11 @@ def test_only_a_dataset_that_is_on_both_sides_is_divided(caplog):
     mosaic(pixels=painted(BOXES.astype(int), 1000, 1000)), mosaic("other")
     both = tiny_config("d", settings={"DATASETS.TEST": "./d/", "SOLVER.MAX_ITER": 1})
     assert (training_data(both).split, evaluation_data(both)[0].split) == ("train", "val")
-    Trainer(both)
+    trainer, (train, val) = Trainer(both), (side.scenes[0] for side in sides("d"))
+    trainer.train()
+    (trained_on,) = trainer.data_loader.samples.views.scenes
+    scores = json.loads(Path("run/eval/d/scores.json").read_text())
+    assert trained_on.area.equals(train.area) and scores["objects"] == {"labels": len(val.labels.whole)}
     assert "flatters" not in caplog.text
     for changes in ({"DATASETS.TEST": "other"}, {"EFPN.HOLD_OUT": False}):
         cfg = tiny_config("d", settings=changes)

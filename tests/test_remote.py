@@ -151,7 +151,8 @@ def test_a_failing_server_loses_no_finished_result_and_the_job_goes_on_later(ser
 
 def vrt(source, relative=1, band=""):
     simple = f'<SimpleSource><SourceFilename relativeToVRT="{relative}">{source}</SourceFilename></SimpleSource>'
-    return f'<VRTDataset rasterXSize="700" rasterYSize="600"><VRTRasterBand band="1" {band}>{simple}</VRTRasterBand></VRTDataset>'
+    bands = f'<VRTRasterBand band="1" {band}>{simple}</VRTRasterBand>'
+    return f'<VRTDataset rasterXSize="700" rasterYSize="600">{bands}</VRTDataset>'
 
 
 def test_a_mosaic_or_warp_of_files_beside_it_opens_and_one_of_files_elsewhere_must_be_trusted(monkeypatch, tmp_path):
@@ -169,11 +170,10 @@ def test_a_mosaic_or_warp_of_files_beside_it_opens_and_one_of_files_elsewhere_mu
 
 def test_no_file_leads_to_an_address_or_to_a_file_that_was_not_named(server):
     put_geotiff("a.tif", NOISE), put("d/notes.txt", "private")
-    remote, web_map = (
-        f"/vsicurl/{server.url}/a.tif",
-        f"<GDAL_WMTS><GetCapabilitiesUrl>{server.url}/c</GetCapabilitiesUrl></GDAL_WMTS>",
-    )
-    elsewhere = f'<PAMDataset><Metadata domain="OVERVIEWS"><MDI key="OVERVIEW_FILE">{server.url}/a.tif</MDI></Metadata></PAMDataset>'
+    remote = f"/vsicurl/{server.url}/a.tif"
+    web_map = f"<GDAL_WMTS><GetCapabilitiesUrl>{server.url}/c</GetCapabilitiesUrl></GDAL_WMTS>"
+    item = f'<MDI key="OVERVIEW_FILE">{server.url}/a.tif</MDI>'
+    elsewhere = f'<PAMDataset><Metadata domain="OVERVIEWS">{item}</Metadata></PAMDataset>'
     put("d/map.tif", web_map), put("d/masked.tif.msk", vrt(remote, 0)), put("d/overviews.tif.aux.xml", elsewhere)
     Path("d/link.tif").symlink_to("../a.tif")
     files = [

@@ -86,9 +86,8 @@ def test_outlines_lie_on_their_objects_and_follow_the_controls(browser):
     found = Detections(corners(boxes * 1.0), np.array([0.6, 0.9, 0.2]), np.array([0, 1, 1]), (MARKUP, "ship"))
     page = ReviewPage(Path("made"), np.array([0.5, 0.5]), ("Ship", "tank"))
     page.begin()
-    page.add(
-        MARKUP, open_image(painted(boxes[:1] + [10, 10, -10, -10], 2100, 1300)), found, None, labels(boxes[1:], [0, 1])
-    )
+    image = open_image(painted([[1490, 1020, 1550, 1040]], 2100, 1300))
+    page.add(MARKUP, image, found, None, labels(boxes[1:], [0, 1]))
     page.add("second", open_image(painted([], 90, 60)), found[:0], None, None)
     page.list_scenes()
     open_page(browser, shutil.move("made", "moved"))

@@ -158,7 +158,7 @@ def test_a_damaged_file_is_named(name, content, message):
 
 def test_spacenets_buildings_lie_where_rasterio_burns_them(real_data):
     folder = real_data / "geotiff"
-    dataset = open_dataset(f"{folder}/labels/sample_geotiff.geojson#building")
+    dataset = open_dataset(f"{folder}/labels/sample_geotiff.geojson")
     (scene,) = dataset.scenes
     features = json.loads(Path(folder, "labels/sample_geotiff.geojson").read_text())["features"]
     with rasterio.open(scene.image) as file:

@@ -13,7 +13,7 @@ from efpn_d2.core.dataset import Dataset, class_key, class_union, concatenate
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.scene import Scene
 from efpn_d2.data.registry import is_registered, read_registered
-from efpn_d2.formats.catalog import ALL_SPLITS, locate
+from efpn_d2.formats.catalog import locate
 from efpn_d2.images.finding import full_path
 from efpn_d2.images.resolution import AS_IT_IS, resampling_into
 from efpn_d2.images.survey import facts_of
@@ -36,33 +36,24 @@ def reading_once(already_read: AlreadyRead | None = None) -> Iterator[None]:
         _already_read.reset(token)
 
 
-def read_dataset(spec: str, default_split: str) -> Dataset:
-    """A name in Detectron2's catalog, or a path."""
+def read_dataset(spec: str, default_split: str, divide: bool = False) -> Dataset:
+    """A name in Detectron2's catalog, or a path. With `divide`, a path that has no splits gets some."""
     already_read = _already_read.get()
     known = {} if already_read is None else already_read
-    if (spec, default_split) not in known:
-        location = None if is_registered(spec) else locate(spec, default_split)
+    if (spec, default_split, divide) not in known:
+        location = None if is_registered(spec) else locate(spec, default_split, divide)
         source = location or spec
         if source not in known:
             with quiet_iopath():
                 known[source] = location.read(spec) if location else read_registered(spec)
-        known[spec, default_split] = replace(known[source], name=spec)
-    return known[spec, default_split]
+        known[spec, default_split, divide] = replace(known[source], name=spec)
+    return known[spec, default_split, divide]
 
 
 def _read_side(cfg: CfgNode, spec: str, side: str) -> Dataset:
-    """A dataset with no splits that is both trained and tested on is divided, so that it is not scored by heart."""
-    dataset = read_dataset(spec, side)
+    """A dataset that is both trained and tested on must be divided, or it would be scored on what it was taught."""
     others = cfg.DATASETS.TEST if side == "train" else cfg.DATASETS.TRAIN
-    on_both_sides = _spelling(spec) in map(_spelling, others)
-    if (
-        not (cfg.EFPN.HOLD_OUT and on_both_sides)
-        or dataset.split
-        or is_registered(spec)
-        or spec.endswith(f":{ALL_SPLITS}")
-    ):
-        return dataset
-    return replace(read_dataset(f"{spec}:{side}", side), name=spec)
+    return read_dataset(spec, side, cfg.EFPN.HOLD_OUT and _spelling(spec) in map(_spelling, others))
 
 
 def _spelling(spec: str) -> str:

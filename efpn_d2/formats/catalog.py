@@ -78,7 +78,8 @@ def holds_coco_labels(folder: str) -> bool:
     return Path(folder).is_dir() and coco in label_files.find(Path(folder)).values()
 
 
-def locate(spec: str, default_split: str | None = None) -> Location:
+def locate(spec: str, default_split: str | None = None, divide: bool = False) -> Location:
+    """With `divide`, a path that has no splits gives its `default_split` as if that had been named."""
     if spec in PUBLISHED_NAMES:
         return Location(spec, None, (), lambda _: read_published(spec))
     parts = _parts_of(spec)
@@ -88,7 +89,8 @@ def locate(spec: str, default_split: str | None = None) -> Location:
     tree = Tree(Path(path).expanduser(), column or None)
     layout = _layout_of(tree)
     available, place = layout.splits(tree), f"{full_path(tree.root)}#{column}"
-    if not available and (side := split_of(named_split)) in SIDES:
+    side = split_of(named_split) if named_split or not divide else default_split
+    if not available and side in SIDES:
         return Location(place, side, (), lambda _: hold_out(replace(_read(layout, tree, None), name=path), side))
     split = _choose_split(path, available, named_split.casefold(), default_split)
     return Location(place, split, tuple(available), partial(_read, layout, tree))

@@ -11,6 +11,7 @@ NO_COLUMN = "none"
 _USUAL_NAMES = ("class", "class-name", "classname", "label", "category", "class-id")
 _NEVER_CLASSES = ("image", "difficult", "score")
 _FILLED_SHARE = 0.5
+_TAG_VALUE = "yes"  # as in OpenStreetMap's building=yes, where the column is the class
 
 
 def choose_column(layers: Sequence[VectorLayer], asked: str | None) -> str | None:
@@ -35,7 +36,8 @@ def choose_column(layers: Sequence[VectorLayer], asked: str | None) -> str | Non
     # An id, or a measurement, has nearly as many values as there are features.
     whole = [name for name, values in filled.items() if name in texts or all(type(value) is int for value in values)]
     varied = [name for name in whole if 1 < len(set(filled[name])) < len(filled[name])]
-    likely = [name for name in varied if name in texts] or varied or texts
+    tags = [name for name in texts if set(filled[name]) == {_TAG_VALUE}]
+    likely = [name for name in varied if name in texts] or tags or varied or texts
     if len(likely) > 1 or (likely and likely[0] not in texts):
         shown = "; ".join(
             f"{name} ({', '.join(map(_brief, list(dict.fromkeys(filled[name]))[:3]))})" for name in likely
@@ -52,7 +54,7 @@ def classes_of(layer: VectorLayer, column: str | None, image_names: Collection[s
     values = layer.column(column) if column else None
     if values is None:
         return ["object" if layer.name.casefold() in image_names else layer.name] * len(layer.ids)
-    return [column if value == "yes" else value for value in values]  # OpenStreetMap's building=yes
+    return [column if value == _TAG_VALUE else value for value in values]
 
 
 def _brief(value: Any) -> str:

@@ -71,7 +71,7 @@ class ReviewPage:
             "tileSide": TILE_SIDE,
             "fullZoom": full_zoom,
             "classes": classes,
-            "detections": _objects(found.polygons, found.classes) | {"scores": found.scores.round(5).tolist()},
+            "detections": _objects(found.polygons, found.classes) | {"scores": found.scores.round(7).tolist()},
             "labels": None if labels is None else _objects(labels.polygons, self._numbers_in(names)[labels.classes]),
         }
         write_text(folder / "data.js", _call("showScene", scene))
