@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.measuring import Cost, Row, Setting
 from efpn_d2.modeling.hardware import pick_device
 
-GROUPS = ("x101", "lite", "oriented", "arrays", "commands", "growth")
+GROUPS = ("x101", "lite", "oriented", "arrays", "commands", "maps", "growth")
 
 
 def describe(cost: Cost | None) -> str:

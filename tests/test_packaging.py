@@ -27,6 +27,7 @@ def test_the_wheel_is_whole_and_never_asks_pypi_for_detectron2(wheel):
     archive = ZipFile(wheel)
     expected = {str(path.relative_to(ROOT)) for path in (ROOT / "efpn_d2").rglob("*.py")} | {"efpn_d2/py.typed"}
     expected |= {"efpn_d2/shipped/nwpu.safetensors", "efpn_d2/shipped/README.md"}
+    expected |= {"efpn_d2/reports/page/index.html", "efpn_d2/reports/page/review.js"}
     expected |= {f"efpn_d2/{path.relative_to(ROOT)}" for path in (ROOT / "configs").rglob("*.yaml")}
     assert expected <= set(archive.namelist())
     metadata = archive.read(next(name for name in archive.namelist() if name.endswith("METADATA"))).decode()
@@ -74,6 +75,7 @@ def test_scenes_need_neither_pytorch_nor_detectron2(synthetic, trained_run, expo
     for command in (
         ["inspect", data],
         ["tile", f"{data}:val", "--out", "tiles"],
+        ["convert", f"{data}:val", "--format", "yolo", "--out", "converted"],
         ["predict", f"{data}:val", "--model", str(exported), "--out", "found", "--format", "dota"],
         ["score", "found", data, "--plot", "curves.png", "--json", "scores.json"],
     ):
