@@ -86,8 +86,8 @@ def test_levels_are_equally_full_and_keep_every_scale(scales, levels):
 def test_boxes_are_clustered_as_the_network_sees_them():
     put("d/images/a.png"), put("d/labelTxt/a.txt", "10 10 50 10 50 20 10 20 ship")
     resized = {"EFPN.CROPS.SIZE": 0, "INPUT.MIN_SIZE_TRAIN": [300], "EFPN.AUGMENT.QUARTER_TURNS": False}
-    assert fit_anchors(tiny_config("d", settings=resized)).boxes.tolist() == [[120, 30]]
-    assert fit_anchors(tiny_config("d", settings={"EFPN.AUGMENT.ROTATION": 0})).aspect_ratios == [
+    assert fit_anchors(tiny_config("d:all", settings=resized)).boxes.tolist() == [[120, 30]]
+    assert fit_anchors(tiny_config("d:all", settings={"EFPN.AUGMENT.ROTATION": 0})).aspect_ratios == [
         pytest.approx([0.25, 4], rel=0.01)
     ]
 

@@ -170,7 +170,7 @@ def test_keys_that_have_no_effect_are_listed(synthetic, caplog):
 def test_a_cut_object_makes_no_positive_anchor(generator):
     put("d/a.png", size=(100, 100)), put("d/a.txt", "4 4 36 4 36 36 4 36 ship 0\n60 60 92 60 92 92 60 92 ship 2")
     settings = {"MODEL.PROPOSAL_GENERATOR.NAME": generator, "EFPN.CROPS.SIZE": 0, "EFPN.AUGMENT.QUARTER_TURNS": False}
-    cfg = tiny_config("d", settings=settings | {"INPUT.RANDOM_FLIP": "none"})
+    cfg = tiny_config("d:all", settings=settings | {"INPUT.RANDOM_FLIP": "none"})
     truth = next(iter(Trainer.build_train_loader(cfg)))[0]["instances"]
     rpn, anchors = Trainer.build_model(cfg).proposal_generator, torch.tensor([[4.0, 4, 36, 36], [60, 60, 92, 92]])
     if generator == "RPN":

@@ -146,7 +146,7 @@ def test_the_split_taken_is_named_and_one_that_is_not_there_is_refused(synthetic
     with pytest.raises(UserError, match=r"has no test split.*: train, val"):
         open_dataset(f"{synthetic}:test")
     with pytest.raises(UserError, match="has no splits"):
-        open_dataset(f"{synthetic}/train:val")
+        open_dataset(f"{synthetic}/train:test")
 
 
 def test_a_val_split_that_copies_train_is_warned_of(synthetic, caplog):

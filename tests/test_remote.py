@@ -133,7 +133,7 @@ def test_a_failing_server_loses_no_finished_result_and_the_job_goes_on_later(ser
     job = (
         "predict",
         f"{server.url}/a.tif",
-        f"{server.url}/b.tif",
+        f"{server.url}/b.tif?signature={300 * 'x'}",
         "--model",
         trained_run,
         "--format",
@@ -141,7 +141,7 @@ def test_a_failing_server_loses_no_finished_result_and_the_job_goes_on_later(ser
         "--out",
         "o",
     )
-    server.fault = lambda handler: handler.path == "/b.tif" and handler.answer(500, {})
+    server.fault = lambda handler: handler.path.startswith("/b.tif") and handler.answer(500, {})
     status, output = efpn(*job)
     assert status == 1 and "b.tif: the server answered 500" in output
     assert set(raw.read("o/detections.gpkg", layer="counts")[3][0]) == {"a"}

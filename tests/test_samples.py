@@ -74,7 +74,7 @@ def test_crops_balance_the_classes_and_hold_even_a_huge_object(tmp_path):
     plain = {"EFPN.TILES.BACKGROUND_SHARE": 0, "EFPN.CROPS.MOSAIC": 0, "EFPN.CROPS.BY_OBJECTS": False}
     views = build_view_sampler(tiny_config(settings=plain), dataset)
     seen = Counter()
-    for _, _, classes, ignored in (views[i].targets(0.7) for i in range(200)):
+    for _, _, classes, ignored, _ in (views[i].targets(0.7) for i in range(200)):
         seen.update(set(classes[~ignored].tolist()))
     assert seen.total() == 200 and 80 < seen[1] < 120
 

@@ -81,7 +81,7 @@ def test_each_object_trains_around_the_scale_that_will_find_it():
     cfg = load_config("Base-EFPN-lite.yaml", ["EFPN.AUGMENT.ROTATION", 0, "EFPN.TILES.BACKGROUND_SHARE", 0])
     cfg.EFPN.CROPS.MOSAIC = 0.0
     views = build_view_sampler(cfg, squares([20], [640]))
-    boxes, _, classes, _ = map(np.concatenate, zip(*(views[index].targets(0.7) for index in range(300))))
+    boxes, _, classes, *_ = map(np.concatenate, zip(*(views[index].targets(0.7) for index in range(300))))
     for label, at_test in enumerate((20, 192)):
         lengths = sides(boxes[classes == label])
         assert 0.69 < lengths.min() / at_test < 0.75 and 1.25 < lengths.max() / at_test < 1.41

@@ -45,7 +45,7 @@ def test_the_first_stage_ignores_what_the_second_takes_for_an_unlabelled_class(t
     model.train().backbone.eval()
     with EventStorage():
         model([item | {"labelled_classes": torch.tensor([name != "storage-tank" for name in cfg.EFPN.CLASSES])}])
-    ignored, tanks = told[-1][0].gt_boxes.tensor.numpy(), scene.labels.boxes[scene.labels.classes == 1]
+    ignored, tanks = told[-1][0].gt_boxes.tensor.detach().numpy(), scene.labels.boxes[scene.labels.classes == 1]
     assert precision_and_recall(tanks, ignored)[1] == 1 and set(told[-1][0].gt_classes.tolist()) == {IGNORED}
     assert all(iou(tanks, box[None]).max() > 0.2 for box in ignored)
 

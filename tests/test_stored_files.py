@@ -79,7 +79,8 @@ def test_a_stored_model_finds_what_it_found(stored, name):
     limits = [] if "CROWD_OBJECTNESS" in (stored / "run/config.yaml").read_text() else final_limits
     found = Detector(stored / name, score=None, overrides=["EFPN.PRECISION", "fp32", *limits])(stored / IMAGE)[:10]
     expected = json.loads((stored / f"{name}.json").read_text())
-    assert len(found) == 10 and found.names == expected["names"] and not found.oriented
+    assert len(found) == 10 and found.names == expected["names"]
+    assert found.oriented == ("ORIENTED: true" in (stored / "run/config.yaml").read_text())
     np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.05)
     np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-3)
 
@@ -102,7 +103,12 @@ def test_under_todays_recipe_a_stored_run_is_scored_as_it_was_and_not_resumed(st
         *command, "--eval-only", "OUTPUT_DIR", "run", "MODEL.WEIGHTS", MODELS[0], *pairs(on_the_same_data)
     )
     then, now = (json.loads((folder / "run/eval/data/scores.json").read_text()) for folder in (stored, Path()))
-    assert status == 0 and "oriented" not in now and now["mAP"] == pytest.approx(then["mAP"], abs=0.5), output
+    assert (
+        status == 0
+        and now.keys() >= then.keys()
+        and ("oriented" in now) == ("oriented" in then)
+        and now["mAP"] == pytest.approx(then["mAP"], abs=0.5)
+    ), output
     status, output = efpn(*command, "--resume", *pairs(SETTINGS))
     assert status == 1 and "Resume with its config.yaml" in " ".join(output.split())
 

@@ -81,10 +81,10 @@ def test_evaluation_refuses_other_classes_anchors_or_no_training(trained_run, sy
 def test_fine_tuning_says_what_starts_fresh(trained_run, synthetic, caplog):
     cfg = tiny_config(other_classes(synthetic), settings={"MODEL.WEIGHTS": trained_run / "model.safetensors"})
     Trainer(cfg).resume_or_load(resume=False)
-    assert (
-        "trunk, pyramid, box_head" in caplog.text
-        and "Starting fresh: proposal_generator, box_predictor, class_logits." in caplog.text
-    )
+    assert "class_logits for storage-tank, tennis-court, vehicle" in caplog.text and "fresh: nothing" in caplog.text
+    cfg.MODEL.ANCHOR_GENERATOR.SIZES = [[9, 20], [30, 40], [50, 60]]
+    Trainer(cfg).resume_or_load(resume=False)
+    assert "Starting fresh: proposal_generator." in caplog.text
 
 
 def test_mistakes_are_one_line_before_the_first_step(trained_run, synthetic, efpn):

@@ -112,10 +112,11 @@ def _run_rank(options: dict[str, Any], job: "partial[PredictionJob]") -> None:
 def _result_files(args: argparse.Namespace, options: dict[str, Any]) -> "ResultFiles":
     """A dataset among the arguments adds its images, and gives them its names and ids."""
     from efpn_d2.formats import catalog
-    from efpn_d2.images.finding import find_images
+    from efpn_d2.images.finding import as_place, find_images
     from efpn_d2.inference.result_files import ResultFiles
 
-    specs = [name for name in args.images if catalog.is_dataset(name)]
+    local = [name for name in args.images if isinstance(as_place(name), Path)]
+    specs = [name for name in local if catalog.is_dataset(name)]
     if len(specs) > 1:
         raise UserError(f"Give one dataset at a time, not {' and '.join(specs)}.")
     images = [name for name in args.images if name not in specs]
@@ -123,7 +124,7 @@ def _result_files(args: argparse.Namespace, options: dict[str, Any]) -> "ResultF
     if specs:
         dataset = catalog.open_dataset(specs[0]).with_images()
         images += [scene.image for scene in dataset.scenes]
-    elif args.format == "coco" and len(images) == 1 and catalog.holds_coco_labels(images[0]):
+    elif args.format == "coco" and len(images) == len(local) == 1 and catalog.holds_coco_labels(images[0]):
         dataset = catalog.open_dataset(images[0])
     if dataset:
         print(dataset.summary())
@@ -144,9 +145,10 @@ def _describe_job(args: argparse.Namespace, options: dict[str, Any], datasets: l
 def _labelled(arguments: list[str], files: "ResultFiles") -> "Dataset | None":
     """The dataset that was named; or the one folder, if it turns out to have labels."""
     from efpn_d2.formats.catalog import open_dataset
+    from efpn_d2.images.finding import as_place
 
-    dataset = files.dataset
-    if dataset is None and len(arguments) == 1 and Path(arguments[0]).expanduser().is_dir():
+    dataset, first = files.dataset, as_place(arguments[0])
+    if dataset is None and len(arguments) == 1 and isinstance(first, Path) and first.is_dir():
         try:
             dataset = open_dataset(arguments[0])
         except UserError as error:

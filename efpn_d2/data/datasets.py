@@ -42,18 +42,20 @@ def read_dataset(spec: str, default_split: str, divide: bool = False) -> Dataset
     known = {} if already_read is None else already_read
     if (spec, default_split, divide) not in known:
         location = None if is_registered(spec) else locate(spec, default_split, divide)
-        source = location or spec
+        source = location.undivided if location else spec
         if source not in known:
             with quiet_iopath():
-                known[source] = location.read(spec) if location else read_registered(spec)
-        known[spec, default_split, divide] = replace(known[source], name=spec)
+                known[source] = location.undivided.read(spec) if location else read_registered(spec)
+        whole = replace(known[source], name=spec)
+        known[spec, default_split, divide] = location.part_of(whole) if location else whole
     return known[spec, default_split, divide]
 
 
 def _read_side(cfg: CfgNode, spec: str, side: str) -> Dataset:
     """A dataset that is both trained and tested on must be divided, or it would be scored on what it was taught."""
-    others = cfg.DATASETS.TEST if side == "train" else cfg.DATASETS.TRAIN
-    return read_dataset(spec, side, cfg.EFPN.HOLD_OUT and _spelling(spec) in map(_spelling, others))
+    others, other_side = (cfg.DATASETS.TEST, "val") if side == "train" else (cfg.DATASETS.TRAIN, "train")
+    on_both_sides = any(_spelling(other.removesuffix(f":{other_side}")) == _spelling(spec) for other in others)
+    return read_dataset(spec, side, cfg.EFPN.HOLD_OUT and on_both_sides)
 
 
 def _spelling(spec: str) -> str:

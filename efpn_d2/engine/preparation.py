@@ -144,7 +144,7 @@ def _settle_inversion(cfg: CfgNode, train: Dataset) -> None:
 
 def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
     given, stored = flatten(cfg), flatten(run)
-    keys = [key for key in FILLED_IN_KEYS if not given[key]]
+    keys = ["EFPN.HOLD_OUT", *(key for key in FILLED_IN_KEYS if not given[key])]
     if cfg.SEED < 0:
         keys.append("SEED")
     if cfg.EFPN.ORIENTED == AUTO:

@@ -24,14 +24,28 @@ ALL_SPLITS = "all"
 
 @dataclass(frozen=True)
 class Location:
-    """A dataset that is found but not yet read. Two are equal if they would give the same scenes."""
+    """A dataset that is found but not yet read. Two are equal if they would give the same scenes.
+
+    With `is_held_out`, the dataset has no splits of its own, and `split` is one side of a holdout.
+    """
 
     place: str
     split: str | None
     available_splits: tuple[str, ...] = field(compare=False)
     read_split: Callable[[str | None], Dataset] = field(compare=False)
+    is_held_out: bool = False
+
+    @property
+    def undivided(self) -> "Location":
+        return replace(self, split=None, is_held_out=False) if self.is_held_out else self
 
     def read(self, name: str) -> Dataset:
+        return self.part_of(self.undivided.read_files(name))
+
+    def part_of(self, undivided: Dataset) -> Dataset:
+        return hold_out(undivided, self.split) if self.is_held_out and self.split and undivided.labelled else undivided
+
+    def read_files(self, name: str) -> Dataset:
         dataset = replace(self.read_split(self.split), name=name, split=self.split)
         if not dataset.scenes:
             raise UserError(f"There are no labelled images in {dataset.summary()} docs/datasets.md shows the layouts.")
@@ -91,7 +105,7 @@ def locate(spec: str, default_split: str | None = None, divide: bool = False) ->
     available, place = layout.splits(tree), f"{full_path(tree.root)}#{column}"
     side = split_of(named_split) if named_split or not divide else default_split
     if not available and side in SIDES:
-        return Location(place, side, (), lambda _: hold_out(replace(_read(layout, tree, None), name=path), side))
+        return Location(place, side, (), partial(_read, layout, tree), is_held_out=True)
     split = _choose_split(path, available, named_split.casefold(), default_split)
     return Location(place, split, tuple(available), partial(_read, layout, tree))
 

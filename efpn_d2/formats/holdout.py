@@ -61,7 +61,7 @@ def hold_out(dataset: Dataset, side: str) -> Dataset:
             scenes += [scene] if bool(held[index]) == (side == "val") else []
         elif own.buffer(-1).area:
             scenes.append(within(scene, own))
-    return replace(dataset, scenes=scenes)
+    return replace(dataset, scenes=scenes, split=side)
 
 
 def _same_ground(scenes: list[Scene], places: list[Georeference | None]) -> list[list[int]]:

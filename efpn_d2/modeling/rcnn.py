@@ -10,6 +10,7 @@ from torch import Tensor
 
 from efpn_d2.modeling.label_offset import LabelOffset
 from efpn_d2.modeling.matching import IGNORED
+from efpn_d2.modeling.proposals import SampledRPN
 
 
 @META_ARCH_REGISTRY.register()
@@ -32,8 +33,10 @@ class AerialRCNN(GeneralizedRCNN):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        learns_offset = "AERIAL_HEADS" in cfg.MODEL and cfg.MODEL.AERIAL_HEADS.LABEL_OFFSET
-        return super().from_config(cfg) | {"label_offset": LabelOffset() if learns_offset else None}
+        parts = super().from_config(cfg)
+        # Detectron2's own proposal stage would give it no gradient.
+        learns_offset = isinstance(parts["proposal_generator"], SampledRPN) and cfg.MODEL.AERIAL_HEADS.LABEL_OFFSET
+        return parts | {"label_offset": LabelOffset() if learns_offset else None}
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         if not self.training:
@@ -45,6 +48,10 @@ class AerialRCNN(GeneralizedRCNN):
         if any("labelled_classes" in item for item in batched_inputs):
             return self._losses_with_unlabelled_classes(batched_inputs)
         return super().forward(batched_inputs)
+
+    def visualize_training(self, batched_inputs: list[dict[str, Any]], proposals: list[Instances]) -> None:
+        on_cpu = [item | {"instances": item["instances"].to("cpu")} for item in batched_inputs]
+        super().visualize_training(on_cpu, proposals)
 
     def _detect(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
         images = self.preprocess_image(batched_inputs)

@@ -18,6 +18,8 @@ from efpn_d2.weights.reading import Weights, read_weights
 
 _RESNET_KEYS = ("DEPTH", "NUM_GROUPS", "WIDTH_PER_GROUP", "STEM_OUT_CHANNELS", "RES2_OUT_CHANNELS", "STRIDE_IN_1X1")
 _TRUNK_KEYS = ("MODEL.EFPN.TRUNK", *(f"MODEL.RESNETS.{name}" for name in _RESNET_KEYS))
+# With other values of these, a pyramid of the right width would still be lost.
+_PYRAMID_KEYS = ("MODEL.EFPN.NORM", "MODEL.EFPN.BRANCH_CHANNELS")
 # What one of our models brings to a run that starts from it, as patterns.
 _NETWORK_KEYS = (
     "MODEL.EFPN.*",
@@ -69,11 +71,8 @@ def trunk_settings(weights: Weights) -> dict[str, Any]:
 
 
 def is_from_weights(key: str, settings: Settings) -> bool:
-    """Whether the weights decide this key. A value that no packaged base config has is the user's, and stands."""
-    if key in _TRUNK_KEYS:
-        return True
-    is_of_network = any(fnmatchcase(key, pattern) for pattern in _NETWORK_KEYS)
-    return is_of_network and any(same(settings.get(key), value) for value in _values_in_base_configs().get(key, []))
+    """Whether `match_trunk_and_weights` may change this key."""
+    return key in (*_TRUNK_KEYS, *_PYRAMID_KEYS) or _is_left_to_weights(key, settings)
 
 
 def has_trained_proposals(cfg: CfgNode) -> bool:
@@ -102,9 +101,19 @@ def ignores_anchors(cfg: CfgNode) -> bool:
 def _network_settings(weights: Weights, cfg: CfgNode) -> dict[str, Any]:
     """Those of one of our models, unless the config is for another kind of detector."""
     stored, given = flatten(weights.config or {}), flatten(cfg)
-    if not stored or any(stored[key] != given[key] for key in _OUR_PARTS):
+    if not stored:
         return {}
-    return {key: value for key, value in stored.items() if key not in _TRUNK_KEYS and is_from_weights(key, given)}
+    is_same_kind = all(stored[key] == given[key] for key in _OUR_PARTS)
+    taken = {key: stored[key] for key in stored if is_same_kind and _is_left_to_weights(key, given)}
+    if (given | taken)["MODEL.EFPN.OUT_CHANNELS"] == stored["MODEL.EFPN.OUT_CHANNELS"]:
+        return taken | {key: stored[key] for key in _PYRAMID_KEYS}
+    return taken
+
+
+def _is_left_to_weights(key: str, settings: Settings) -> bool:
+    """A value that no packaged base config has is the user's, and stands."""
+    is_of_network = key not in _TRUNK_KEYS and any(fnmatchcase(key, pattern) for pattern in _NETWORK_KEYS)
+    return is_of_network and any(same(settings.get(key), value) for value in _values_in_base_configs().get(key, []))
 
 
 def _resnet_shape(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
