@@ -143,6 +143,7 @@ def test_a_raster_across_the_antimeridian():
         ("a.gpkg", b"SQLite format 3\0" + bytes(200), "Cannot read"),
         ("a.geojson", '{"type": "FeatureCollection",\n"features": [', "line 2: not valid JSON"),
         ("a.geojson", '{"type": "Polygon", "coordinates": [[[0, 0]]]}', "feature 1: its geometry"),
+        ("a.geojson", '{"type": "Point", "coordinates": [Infinity, 0]}', "feature 1: a coordinate is not a number"),
         (
             "a.geojson",
             json.dumps({"type": "FeatureCollection", "features": [], "crs": {"properties": {"name": "d/a.tif"}}}),
@@ -153,6 +154,13 @@ def test_a_raster_across_the_antimeridian():
 def test_a_damaged_file_is_named(name, content, message):
     put_geotiff("d/a.tif"), put(f"d/{name}", content)
     with pytest.raises(UserError, match=message):
+        open_dataset("d")
+
+
+def test_a_shapefile_without_its_attributes_is_refused():
+    put_geotiff("d/a.tif"), put_vectors("d/a.shp", on_ground(BOXES), label=NAMES)
+    Path("d/a.dbf").unlink()
+    with pytest.raises(UserError, match=r"needs its a\.dbf"):
         open_dataset("d")
 
 

@@ -5,6 +5,7 @@ Each subcommand imports its work when it runs, so that --help is instant.
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -40,6 +41,8 @@ def run_command(command: Callable[[], int | None]) -> int:
         print(f"Error: {error}", file=sys.stderr)
     except (PermissionError, NotADirectoryError, IsADirectoryError) as error:
         print(f"Error: {error.filename}: {error.strerror}.", file=sys.stderr)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     return 1

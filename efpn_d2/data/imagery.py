@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -11,7 +12,7 @@ from detectron2.config import CfgNode
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.settings import flatten
-from efpn_d2.data.datasets import training_parts
+from efpn_d2.data.datasets import evaluation_data, training_parts
 from efpn_d2.data.view import FURTHER_BANDS_MEAN
 from efpn_d2.images.bands import Rendering
 from efpn_d2.images.opening import open_image
@@ -22,13 +23,10 @@ logger = logging.getLogger(__name__)
 
 def settle_imagery(cfg: CfgNode, is_new_run: bool, users_samples: bool) -> None:
     """A run that resumes keeps what it had. Users' own loaders and mappers were written for three bands."""
-    paths = _paths(cfg)
     if is_new_run:
         settle_resolution(cfg)
-        cfg.EFPN.BANDS = cfg.EFPN.BANDS or ([] if users_samples else bands_in_all(paths))
-    highest = max(cfg.EFPN.BANDS, default=0)
-    if short := next((path for path in paths if max(facts_of(path).bands) < highest), None):
-        raise UserError(f"EFPN.BANDS is {cfg.EFPN.BANDS}, but {short} has no band {highest}.")
+        cfg.EFPN.BANDS = cfg.EFPN.BANDS or ([] if users_samples else bands_in_all(_paths(training_parts(cfg))))
+    _refuse_images_without_the_bands(cfg)
 
     model = cfg.MODEL
     channels = Rendering.from_config(flatten(cfg)).channels
@@ -52,7 +50,7 @@ def settle_resolution(cfg: CfgNode) -> None:
 
 
 def describe_imagery(cfg: CfgNode, train: Dataset) -> None:
-    rendering, paths = Rendering.from_config(flatten(cfg)), [scene.image for scene in train.scenes if scene.image]
+    rendering, paths = Rendering.from_config(flatten(cfg)), _paths([train])
     if any(cfg.EFPN.RESOLUTION):
         metres = " to ".join(f"{end:g}" for end in cfg.EFPN.RESOLUTION)
         logger.info("Georeferenced scenes are read at %s m a pixel, in training and in prediction.", metres)
@@ -66,5 +64,13 @@ def describe_imagery(cfg: CfgNode, train: Dataset) -> None:
             logger.info("%s read with %s as black to white.", whose, image.stretch)
 
 
-def _paths(cfg: CfgNode) -> list[Path]:
-    return [scene.image for part in training_parts(cfg) for scene in part.scenes if scene.image]
+def _refuse_images_without_the_bands(cfg: CfgNode) -> None:
+    """Now, and not in mid-run. A PNG may have a fourth band, which only opening it would tell."""
+    highest = max(cfg.EFPN.BANDS, default=0)
+    for path in _paths([*training_parts(cfg), *evaluation_data(cfg)]) if highest else []:
+        if max(facts_of(path).bands) + (path.suffix.lower() == ".png") < highest:
+            raise UserError(f"The model is to read bands {list(cfg.EFPN.BANDS)}, but {path} has no band {highest}.")
+
+
+def _paths(datasets: Sequence[Dataset]) -> list[Path]:
+    return [scene.image for dataset in datasets for scene in dataset.scenes if scene.image]

@@ -17,6 +17,7 @@ from efpn_d2.core.files import atomic_path, json_text, make_folder, safe_name, w
 from efpn_d2.core.geometry import corners
 from efpn_d2.core.scene import Labels, Scene
 from efpn_d2.formats import coco, dota, geojson, geopackage, labelme, voc, yolo
+from efpn_d2.formats.folders import SPLITS
 from efpn_d2.formats.vector import DIFFICULTY_COLUMN
 from efpn_d2.images.geography import Georeference
 from efpn_d2.images.opening import georeference_of
@@ -67,10 +68,8 @@ def convert(splits: Mapping[str, Dataset], format: str, folder: Path) -> None:
             _copy_image(scene, image)
         WRITERS[format](output)
     if format == "yolo":
-        places = {split if split in ("val", "test") else "train": f"{split or '.'}/images" for split in splits}
-        places = {name: place for name, place in places.items() if (folder / place).is_dir()}
-        description = {"names": list(classes)} | (places if "" not in splits else {})
-        write_text(folder / "data.yaml", yaml.safe_dump(description, allow_unicode=True))
+        places = {split: f"{split}/images" for split in SPLITS if (folder / split).is_dir()}
+        write_text(folder / "data.yaml", yaml.safe_dump(places | {"names": list(classes)}, allow_unicode=True))
 
 
 def _copy_image(scene: Scene, target: Path) -> None:

@@ -43,19 +43,20 @@ def parse(path: Path) -> list[Entry]:
         header = [title.lower() for title in titles]
         if not {"class", *_BOX} <= set(header):
             raise UserError(f"{path}, line {line}: expected the columns class, {', '.join(_BOX)}.")
-        return [_entry(header, row, f"{path}, line {line}") for line, row in rows]
+        return [_entry(header, row, f"{path}, line {line}", separator) for line, row in rows]
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}.") from None
 
 
-def _entry(header: list[str], row: list[str], where: str) -> Entry:
+def _entry(header: list[str], row: list[str], where: str, separator: str) -> Entry:
     if any(row[len(header) :]):
         raise UserError(f"{where}: there are more cells than columns.")
     cells = dict(zip(header, row))
     shape = [cells.get(name, "") for name in (_CORNERS if cells.get(_CORNERS[0]) else _BOX)]
     name = cells.get("class", "")
     name = name[1:] if name == _as_text(name[1:]) else name
-    return Entry(where, class_name(name, where), numbers((cell.replace(",", ".") for cell in shape), where))
+    decimal_mark = "." if separator == "," else ","
+    return Entry(where, class_name(name, where), numbers((cell.replace(decimal_mark, ".") for cell in shape), where))
 
 
 def _as_text(cell: str) -> str:

@@ -70,7 +70,12 @@ def read_layers(path: Path) -> list[VectorLayer]:
         raise UserError(f"There is no file {path}.")
     if path.suffix.lower() not in (*VECTOR_SUFFIXES, ".json"):
         raise UserError(f"{path} must be GeoJSON, a GeoPackage or a Shapefile ({', '.join(VECTOR_SUFFIXES)}).")
-    return _read_with_gdal(path) if path.suffix.lower() in _SIGNATURES else [_read_geojson(path)]
+    layers = _read_with_gdal(path) if path.suffix.lower() in _SIGNATURES else [_read_geojson(path)]
+    for layer in layers:
+        points, rows = shapely.get_coordinates(layer.geometries, return_index=True)
+        if len(wrong := rows[~np.isfinite(points).all(axis=1)]):
+            raise UserError(f"{layer}, feature {layer.ids[wrong[0]]}: a coordinate is not a number.")
+    return layers
 
 
 def _read_geojson(path: Path) -> VectorLayer:
@@ -121,6 +126,11 @@ def _read_with_gdal(path: Path) -> list[VectorLayer]:
     with path.open("rb") as file:
         if not file.read(16).startswith(_SIGNATURES[path.suffix.lower()]):
             raise UserError(f"{path} is damaged, or is not a {path.suffix} file.")
+    for part in (".shx", ".dbf") if path.suffix.lower() == ".shp" else ():
+        if not any(path.with_suffix(spelling).is_file() for spelling in (part, part.upper())):
+            raise UserError(
+                f"{path} needs its {path.with_suffix(part).name}. A Shapefile is several files of one name."
+            )
     try:
         with warnings.catch_warnings(action="ignore"):  # that heights and measures are dropped
             return [_layer(path, name) for name, kind in pyogrio.list_layers(path.absolute()) if kind]

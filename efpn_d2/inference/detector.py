@@ -1,6 +1,5 @@
 """From whatever a user calls an image to its `Prediction`, with any tile model."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -18,7 +17,7 @@ from efpn_d2.images.finding import Place, as_place, find_images
 from efpn_d2.images.opening import ImageLike, open_image
 from efpn_d2.images.source import ImageSource
 from efpn_d2.inference.prediction import Prediction, require_georeference
-from efpn_d2.inference.resampling import asked_resampling, own_resampling
+from efpn_d2.inference.resampling import asked_resampling, default_resampling
 from efpn_d2.inference.scenes import OnProgress, SceneDetector, TileModel
 from efpn_d2.inference.settings import ModelSettings
 
@@ -75,7 +74,7 @@ class ImageDetector:
         self, source: ImageSource, place: Place | None, area: Area = None, on_progress: OnProgress | None = None
     ) -> Prediction:
         if self.resolution is None:
-            resampling = own_resampling(source, self.settings.resolutions, place, logging.INFO)
+            resampling = default_resampling(source, self.settings.resolutions, place)
         else:
             resampling = asked_resampling(source, self.resolution, place)
         found = self._scenes(source, resampling=resampling, area=area, on_progress=on_progress).detections

@@ -15,22 +15,26 @@ logger = logging.getLogger(__name__)
 _MOST_ENLARGING = 4
 
 
-def own_resampling(
-    image: ImageSource, resolutions: Sequence[float], name: object, log_level: int = logging.DEBUG
-) -> tuple[float, float]:
-    """To the model's `resolutions`, where both are known. An image far too coarse to hold its objects is refused."""
+def own_resampling(image: ImageSource, resolutions: Sequence[float]) -> tuple[float, float]:
+    """To the model's `resolutions`, where both are known."""
     if not (any(resolutions) and image.georeference and image.georeference.has_metres):
         return AS_IT_IS
-    metres = metres_per_pixel(image.georeference, image.width, image.height)
-    zoom, own = resampling_into(metres, resolutions), math.sqrt(math.prod(metres))
+    return resampling_into(metres_per_pixel(image.georeference, image.width, image.height), resolutions)
+
+
+def default_resampling(image: ImageSource, resolutions: Sequence[float], name: object) -> tuple[float, float]:
+    """`own_resampling`, which is logged. An image far too coarse to hold the model's objects is refused."""
+    zoom = own_resampling(image, resolutions)
+    if zoom == AS_IT_IS:
+        return zoom
+    assert image.georeference is not None
+    own = math.sqrt(math.prod(metres_per_pixel(image.georeference, image.width, image.height)))
     if own > _MOST_ENLARGING * max(resolutions):
         known = " to ".join(f"{end:g}" for end in resolutions)
         raise UserError(
-            f"{name} has pixels of {own:.3g} m, far too coarse for a model of {known} m. "
-            "If its georeference is wrong, --resolution 0 reads it as it is."
+            f"{name} has pixels of {own:.3g} m, far too coarse for a model of {known} m. To insist, give --resolution."
         )
-    if zoom != AS_IT_IS:
-        logger.log(log_level, "%s: resampling from %.3g m to the model's %.3g m.", name, own, metres[0] / zoom[0])
+    logger.info("%s: resampling from %.3g m to the model's %.3g m.", name, own, own / math.sqrt(math.prod(zoom)))
     return zoom
 
 
