@@ -63,11 +63,12 @@ def test_a_geopackage_has_one_layer_in_the_rasters_own_system_and_a_table_of_cou
     assert dict(zip(names, counts)) == found.counts()
 
 
-def test_classes_and_an_area_of_interest_choose_among_the_detections(predict, trained_run):
+@pytest.mark.parametrize("format", ["gpkg", "csv"])
+def test_classes_and_an_area_of_interest_choose_among_the_detections(format, predict, trained_run):
     everything = Detector(trained_run)("d/a.tif")
     name = everything.names[0]
     put_vectors("aoi.shp", on_ground([[0, 0, 300, 200]], "EPSG:3857"), "EPSG:3857")
-    status, output = predict("--format", "gpkg", "--aoi", "aoi.shp", "--classes", name.upper())
+    status, output = predict("--format", format, "--aoi", "aoi.shp", "--classes", name.upper())
     inside = (everything.polygons.mean(axis=1) < [300, 200]).all(axis=1) & (np.array(everything.names) == name)
     assert status == 0 and "2 images lie outside" in output and 0 < inside.sum() < len(everything)
     assert_same_objects(contents("o"), {"a": [(name, box) for box in everything.boxes[inside].tolist()]}, atol=2)
@@ -111,6 +112,13 @@ def test_corrections_are_never_passed_over_for_a_later_jobs_results(predict):
     predict()
     with pytest.raises(UserError, match=r"a.geojson and .* both hold results"):
         contents("o")
+
+
+def test_the_images_of_a_deleted_file_are_not_taken_for_empty_ground(predict, efpn, trained_run):
+    predict("--format", "gpkg")
+    Path("o/detections.gpkg").unlink()
+    efpn("predict", "d/b.tif", "--model", trained_run, "--out", "o", "--format", "gpkg")
+    assert list(contents("o")) == ["b"]
 
 
 def test_a_class_whose_detections_were_all_deleted_is_taught_as_absent(predict, synthetic):

@@ -7,7 +7,7 @@ still has that hash, and the new file answers for all those sources.
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -75,6 +75,12 @@ def save_text(path: Path, text: str, sources: Sources = (), *, to_come: Sources 
         partial.write_text(text, encoding="utf-8")
 
 
+def written_for(path: Path, sources: Sequence[str]) -> list[bool]:
+    """Whether we last wrote `path` for each of these sources, however it has been edited since."""
+    recorded = set(next(iter(_read_receipt(path).values()), []))
+    return [source in recorded for source in _hash_sources(sources)]
+
+
 def adopt(path: Path) -> None:
     """Give a receipt to a file that is known to be ours."""
     _write_receipt(path, {_hash_file(path): []})
@@ -85,7 +91,7 @@ def _receipt_path(path: Path) -> Path:
 
 
 def _read_receipt(path: Path) -> dict[str, list[str]]:
-    """The sources of each version of the file, by its hash. Empty if there is no receipt that we can read."""
+    """The sources of each version of the file, by its hash, the newest first. Empty if no receipt can be read."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         receipt = json.loads(_receipt_path(path).read_bytes())
         if receipt["format_version"] == _RECEIPT_VERSION:

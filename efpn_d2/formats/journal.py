@@ -6,16 +6,21 @@ It lets a stopped job go on, and tells which images the results belong to when t
 import hashlib
 import json
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
+import shapely
 
+from efpn_d2.core.areas import Area
 from efpn_d2.core.files import atomic_path, json_text
-from efpn_d2.core.outputs import RECEIPTS
+from efpn_d2.core.outputs import RECEIPTS, written_for
 from efpn_d2.images.finding import Place, Url
 
 _VERSION = 1
@@ -45,6 +50,18 @@ class Done:
     sought: list[str]
 
 
+class Result(NamedTuple):
+    """`area` is the part of the image that was searched."""
+
+    done: Done
+    files: list[Path]
+    area: Area
+
+
+def area_in(arrays: Mapping[str, Any]) -> Area:
+    return shapely.from_wkb(arrays["area"].item()) if "area" in arrays else None
+
+
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.records = folder, folder / RECEIPTS / "done"
@@ -63,9 +80,19 @@ class Journal:
     def look_up(self, image: Place) -> tuple[Done, Arrays] | None:
         return _read(self._record(image))
 
-    def all_done(self) -> list[Done]:
-        records = filter(None, map(_read, self.records.glob("[!.]*.npz")))
-        return sorted((done for done, _ in records), key=lambda done: done.image)
+    def results(self) -> list[Result]:
+        """The images whose files are still there. A file that was deleted may since have been written for others."""
+        records = sorted(filter(None, map(_read, self.records.glob("[!.]*.npz"))), key=lambda record: record[0].image)
+        claims = defaultdict(list)
+        for index, (done, _) in enumerate(records):
+            for name in done.files:
+                claims[self.folder / Path(name).name].append(index)
+        files = defaultdict(list)
+        for path, indices in claims.items():
+            are_in_it = written_for(path, [records[index][0].content for index in indices]) if path.is_file() else []
+            for index in compress(indices, are_in_it):
+                files[index].append(path)
+        return [Result(done, files[i], area_in(arrays)) for i, (done, arrays) in enumerate(records) if files[i]]
 
     def _record(self, image: Place) -> Path:
         known_as = image.address if isinstance(image, Url) else self.path_to(image)

@@ -1,6 +1,6 @@
 """Bringing a vector layer's features into the pixels of a raster."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,23 @@ _EDGE_PARTS = 32  # a straight edge bends in another coordinate system
 class Raster(NamedTuple):
     size: Size
     georeference: Georeference
+
+
+class RasterIndex:
+    """Finds the few rasters that a layer may reach, so that many files on many rasters are not all compared."""
+
+    def __init__(self, rasters: Mapping[str, Raster]) -> None:
+        self.rasters = rasters
+        self._by_system: dict[str, tuple[list[str], shapely.STRtree]] = {}
+
+    def near(self, layer: VectorLayer) -> list[str]:
+        system = "" if layer.crs is None else layer.crs.to_wkt()
+        if system not in self._by_system:
+            extents = {name: extent_in(layer.crs, own.georeference, *own.size) for name, own in self.rasters.items()}
+            names = [name for name, boxes in extents.items() for _ in boxes]
+            self._by_system[system] = names, shapely.STRtree(shapely.box(*np.vstack(list(extents.values())).T))
+        names, tree = self._by_system[system]
+        return list(dict.fromkeys(names[index] for index in np.unique(tree.query(layer.geometries)[1]).tolist()))
 
 
 def features_on(layer: VectorLayer, raster: Raster) -> tuple[np.ndarray, np.ndarray]:

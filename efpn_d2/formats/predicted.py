@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from efpn_d2.core.areas import within
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.formats import csv, dota_results, labelme, vector, yolo, yolo_layout
@@ -13,11 +14,12 @@ from efpn_d2.formats.builder import DatasetBuilder
 from efpn_d2.formats.coco import RESULTS_FILE
 from efpn_d2.formats.entries import Entry
 from efpn_d2.formats.folders import Tree
-from efpn_d2.formats.journal import Done, Journal
+from efpn_d2.formats.journal import Journal, Result
 from efpn_d2.formats.results import read_detections
-from efpn_d2.formats.vector_files import VECTOR_SUFFIXES
 
 _FORMAT = "results of efpn predict"
+_KINDS = {".geojson": "GeoJSON", ".gpkg": "GeoPackage", ".csv": "CSV", ".txt": "YOLO"}
+_WHOLE_JOB_KINDS = ("DOTA", "COCO", "GeoPackage")
 
 
 def matches(tree: Tree) -> bool:
@@ -29,59 +31,61 @@ def splits(tree: Tree) -> list[str]:
 
 
 def read(tree: Tree, split: str | None) -> Dataset:
-    folder, results = _folder(tree.root), _results(tree.root)
-    for done, files in results:
-        if len(files) > 1 and not all(map(dota_results.task_file, files)):
-            raise UserError(
-                f"{files[0]} and {files[1]} both hold results for {done.scene}. Name one, or delete the other."
-            )
-    present = [(done, files) for done, files in results if done.image and (folder / done.image).is_file()]
-    if not present:
-        raise UserError(
-            f"The images of {tree.root} are no longer where they were, such as {results[0][0].image or 'a URL'}."
-        )
-    kinds = {_kind(files[0]) for _, files in present}
-    if len(kinds) > 1:
-        raise UserError(
-            f"{folder} holds results in several formats: {', '.join(sorted(kinds))}. Keep one, or name a file."
-        )
-    images = {done.scene: (folder / done.image).resolve() for done, _ in present}
-    if len(images) < len(present):  # of two jobs, whose files had to get other names
-        images = {files[0].stem: (folder / done.image).resolve() for done, files in present}
+    folder, listed = _folder(tree.root), _results(tree.root)
+    results = [own for own in listed if own.done.image and (folder / own.done.image).is_file()]
+    if not results:
+        example = listed[0].done.image or "a URL"
+        raise UserError(f"The images of {tree.root} are no longer where they were, such as {example}.")
+    kind = _one_kind(results, folder)
+    # Two jobs may have called two images alike, but not their files.
+    names = [own.done.scene if kind in _WHOLE_JOB_KINDS else own.files[0].stem for own in results]
+    images = {name: (folder / own.done.image).resolve() for name, own in zip(names, results)}
 
-    every_file = list(dict.fromkeys(path for _, files in present for path in files))
-    if kinds == {"vector"}:
-        names = list(images) if every_file[0].suffix == ".gpkg" else [files[0].stem for _, files in present]
-        dataset = vector.read_files(every_file, dict(zip(names, images.values())), tree.class_column, all_labelled=True)
-    elif kinds == {"scored"}:
-        dataset = _from_scored(every_file, images, present[0][0].thresholds)
+    every_file = list(dict.fromkeys(path for own in results for path in own.files))
+    if kind in ("GeoJSON", "GeoPackage"):
+        dataset = vector.read_files(every_file, images, tree.class_column, all_labelled=True)
+    elif kind in _WHOLE_JOB_KINDS:
+        dataset = _from_scored(every_file, images, results[0].done.thresholds)
     else:
         builder = DatasetBuilder(_FORMAT)
-        parse = _parser(kinds.pop(), folder, builder)
-        for (name, image), (_, files) in zip(images.items(), present):
-            builder.add(name, image, parse(files[0]), in_shares=files[0].suffix == ".txt")
+        parse = _parser(kind, folder, builder)
+        for name, own in zip(names, results):
+            builder.add(name, images[name], parse(own.files[0]), in_shares=kind == "YOLO")
         dataset = builder.build()
-    dataset.notes["images that are no longer there left out"] = len(results) - len(present)
-    sought = set.intersection(*(set(done.sought) for done, _ in present))
-    return replace(dataset, format=_FORMAT, sought=tuple(sorted(sought)))
+
+    # Ground that was not searched has no labels. A GeoPackage says which in a layer, which may have been edited.
+    searched = {images[name]: own.area for name, own in zip(names, results) if own.area and kind != "GeoPackage"}
+    scenes = [within(scene, searched[scene.image]) if scene.image in searched else scene for scene in dataset.scenes]
+    dataset.notes["images that are no longer there left out"] = len(listed) - len(results)
+    sought = set.intersection(*(set(own.done.sought) for own in results))
+    return replace(dataset, format=_FORMAT, scenes=scenes, sought=tuple(sorted(sought)))
 
 
 def _folder(root: Path) -> Path:
     return root if root.is_dir() else root.parent
 
 
-def _results(root: Path) -> list[tuple[Done, list[Path]]]:
-    """Each image that has result files in the folder `root`, or has the file `root`, with those files."""
-    folder = _folder(root)
-    listed = ((done, [folder / Path(name).name for name in done.files]) for done in Journal(folder).all_done())
-    existing = ((done, [path for path in files if path.is_file() and root in (folder, path)]) for done, files in listed)
-    return [(done, files) for done, files in existing if files]
+def _results(root: Path) -> list[Result]:
+    """Those in the folder `root`, or in the file."""
+    results = Journal(_folder(root)).results()
+    return results if root.is_dir() else [own._replace(files=[root]) for own in results if root in own.files]
+
+
+def _one_kind(results: list[Result], folder: Path) -> str:
+    """Where there are two sets of results, only the user knows which has the corrections."""
+    for done, files, _ in results:
+        if len(files) > 1 and not all(map(dota_results.task_file, files)):
+            raise UserError(f"{files[0]} and {files[1]} both hold results for {done.scene}. Name one, or delete one.")
+    kinds = sorted({_kind(own.files[0]) for own in results})
+    if len(kinds) > 1:
+        raise UserError(f"{folder} holds results in several formats: {', '.join(kinds)}. Keep one, or name a file.")
+    return kinds[0]
 
 
 def _kind(path: Path) -> str:
-    if dota_results.task_file(path) or path.name == RESULTS_FILE:
-        return "scored"
-    return "vector" if path.suffix in VECTOR_SUFFIXES else {".csv": "CSV", ".txt": "YOLO"}.get(path.suffix, "LabelMe")
+    if dota_results.task_file(path):
+        return "DOTA"
+    return "COCO" if path.name == RESULTS_FILE else _KINDS.get(path.suffix, "LabelMe")
 
 
 def _parser(kind: str, folder: Path, builder: DatasetBuilder) -> Callable[[Path], list[Entry]]:

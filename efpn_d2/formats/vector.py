@@ -17,7 +17,7 @@ from efpn_d2.formats import label_files
 from efpn_d2.formats.builder import NOT_SHAPES, DatasetBuilder
 from efpn_d2.formats.entries import Entry, class_name
 from efpn_d2.formats.folders import Tree, last_part, pairing_key, split_of, splits_among
-from efpn_d2.formats.placing import Raster, area_on, features_on, on_no_raster
+from efpn_d2.formats.placing import Raster, RasterIndex, area_on, features_on, on_no_raster
 from efpn_d2.formats.vector_classes import choose_column, classes_of
 from efpn_d2.formats.vector_files import VECTOR_SUFFIXES, VectorLayer, read_layers
 from efpn_d2.images.opening import open_image
@@ -102,6 +102,7 @@ class _Placed:
     entries: dict[str, list[Entry]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.index = RasterIndex(self.rasters)
         self.by_stem: dict[str, list[str]] = defaultdict(list)
         for name in self.rasters:
             self.by_stem[last_part(name).casefold()].append(name)
@@ -111,10 +112,10 @@ class _Placed:
         own = self.by_stem.get(pairing_key(layer.path.stem), [])
         for name in own if len(own) == 1 else []:
             self.entries.setdefault(name, [])
-        found = {name: features_on(layer, self.rasters[name]) for name in own or self.rasters}
-        on_any = np.unique(np.concatenate([rows for rows, _ in found.values()]))
-        if layer.has_area.any() and not len(on_any):
-            raise on_no_raster(layer, [self.rasters[name] for name in found])
+        found = {name: features_on(layer, self.rasters[name]) for name in own or self.index.near(layer)}
+        on_any = {row for rows, _ in found.values() for row in rows.tolist()}
+        if layer.has_area.any() and not on_any:
+            raise on_no_raster(layer, [self.rasters[name] for name in own or self.rasters])
         self.builder.notes[NOT_SHAPES] += int((~layer.has_area).sum())
         self.builder.notes["labels that lie on no image left out"] += int(layer.has_area.sum()) - len(on_any)
 

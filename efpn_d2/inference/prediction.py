@@ -5,7 +5,6 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
-import shapely
 
 from efpn_d2.core.affine import Affine
 from efpn_d2.core.areas import Area
@@ -13,6 +12,7 @@ from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
 from efpn_d2.formats.geojson import feature_collection
 from efpn_d2.formats.geopackage import MappedObjects
+from efpn_d2.formats.journal import area_in
 from efpn_d2.images.finding import Place
 from efpn_d2.images.geography import Georeference
 from efpn_d2.images.measuring import Measurements, measure
@@ -65,9 +65,7 @@ class Prediction(Detections):
         if "crs" in arrays:
             transform = Affine(*arrays["transform"].tolist())
             fields["georeference"] = Georeference(transform, CRS.from_wkt(arrays["crs"].item()))
-        if "area" in arrays:
-            fields["area"] = shapely.from_wkb(arrays["area"].item())
-        return Prediction(class_names=class_names, path=path, **fields)
+        return Prediction(class_names=class_names, path=path, area=area_in(arrays), **fields)
 
 
 def require_georeference(georeference: Georeference | None, path: object, purpose: str) -> Georeference:

@@ -72,13 +72,13 @@ def trunk_settings(weights: Weights) -> dict[str, Any]:
 
 def is_from_weights(key: str, settings: Settings) -> bool:
     """Whether `match_trunk_and_weights` may change this key."""
-    return key in (*_TRUNK_KEYS, *_PYRAMID_KEYS) or _is_left_to_weights(key, settings)
+    is_left = _may_be_ours(settings["MODEL.WEIGHTS"]) and _is_left_to_weights(key, settings)
+    return is_left or key in (*_TRUNK_KEYS, *_PYRAMID_KEYS)
 
 
 def has_trained_proposals(cfg: CfgNode) -> bool:
     """Whether MODEL.WEIGHTS is one of our models, whose proposal stage this config can take over."""
-    source = cfg.MODEL.WEIGHTS
-    stored = read_weights(source).config if source and not source.startswith((TIMM_PREFIX, "detectron2://")) else None
+    stored = read_weights(cfg.MODEL.WEIGHTS).config if _may_be_ours(cfg.MODEL.WEIGHTS) else None
     return stored is not None and same_proposals(stored, cfg)
 
 
@@ -96,6 +96,10 @@ def ignores_anchors(cfg: CfgNode) -> bool:
     return (
         cfg.MODEL.PROPOSAL_GENERATOR.NAME == "GuidedAnchoringRPN" and not cfg.MODEL.GUIDED_ANCHORING.SHAPES_FROM_ANCHORS
     )
+
+
+def _may_be_ours(source: str) -> bool:
+    return bool(source) and not source.startswith((TIMM_PREFIX, "detectron2://"))
 
 
 def _network_settings(weights: Weights, cfg: CfgNode) -> dict[str, Any]:
