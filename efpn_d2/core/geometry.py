@@ -51,8 +51,12 @@ def touching_pairs(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, n
     return i, j
 
 
-def separate_groups(boxes: np.ndarray, groups: np.ndarray, spacing: float) -> np.ndarray:
-    """Move each group of boxes to a place of its own, so that one search finds pairs within groups only."""
+def separate_groups(boxes: np.ndarray, groups: np.ndarray, spacing: float | None = None) -> np.ndarray:
+    """Move each group of boxes to a place of its own, so that one search finds pairs within groups only.
+
+    Two sets of boxes that are to be compared need the same `spacing`.
+    """
+    spacing = spacing or 2 * np.abs(boxes).max(initial=0) + 1
     row, column = np.divmod(groups, 1024)
     return boxes + np.stack([column, row, column, row], axis=1) * float(spacing)
 

@@ -22,7 +22,7 @@ def discount_parts(found: Detections) -> Detections:
     wholes = np.flatnonzero(large_enough & (found.scores > _LEAST_SCORE_OF_A_WHOLE))
     if len(wholes) == 0:
         return found
-    apart = separate_groups(found.boxes, found.classes, 2 * np.abs(found.boxes).max() + 1)
+    apart = separate_groups(found.boxes, found.classes)
     whole, part = touching_pairs(apart[wholes], apart)
     whole = wholes[whole]
     smaller = areas[whole] > _AREA_RATIO * areas[part]

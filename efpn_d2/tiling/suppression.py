@@ -17,7 +17,7 @@ def suppress(found: Detections, threshold: float, limit: int = -1) -> np.ndarray
     """
     order = np.argsort(-found.scores, kind="stable")
     shapes = found.shapes[order]
-    apart = separate_groups(shapes.boxes, found.classes[order], 2 * np.abs(shapes.boxes).max(initial=0) + 1)
+    apart = separate_groups(shapes.boxes, found.classes[order])
     kept, start = np.zeros(0, int), 0
     while start < len(order):
         end = min(max(2 * start, _FIRST_BLOCK), len(order))
