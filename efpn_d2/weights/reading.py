@@ -21,7 +21,7 @@ from efpn_d2.modeling.compat import quiet_iopath
 
 BUILT_IN = "builtin"
 SHIPPED_MODEL = Path(__file__).parent.parent / "shipped" / "nwpu.safetensors"
-_SHIPPED_RESOLUTIONS = [0.5, 2.0]  # metres. Its training images have no georeference, so the file cannot say
+_SHIPPED_RESOLUTIONS = [0.6, 2.0]  # metres. Its training images have no georeference, so the file cannot say
 _SUFFIXES = (".pth", ".pt", ".pkl", ".safetensors", ".bin", ".onnx")
 
 
