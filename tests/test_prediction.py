@@ -191,7 +191,7 @@ def test_real_geotiffs(real_data, trained_run, efpn):
 
 def test_real_objects_in_a_utm_mosaic_land_where_they_are(real_data, efpn):
     pixels, truth = mosaic(2000)
-    assert efpn("predict", put_raster("a.tif", pixels, **UTM), "--out", "o")[0] == 0
+    assert efpn("predict", put_raster("a.tif", pixels, **UTM), "--out", "o", "--resolution", 0)[0] == 0
     features = json.loads(Path("o/a.geojson").read_text())["features"]
     degrees = shapely.bounds([shapely.geometry.shape(feature["geometry"]) for feature in features]).reshape(-1, 2)
     boxes = ((degrees - [3, 0]) * METRES_PER_DEGREE * [2, -2]).reshape(-1, 4)[:, [0, 3, 2, 1]]
