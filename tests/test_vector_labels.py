@@ -1,6 +1,8 @@
 """Labels that were drawn in a GIS."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -162,6 +164,12 @@ def test_a_shapefile_without_its_attributes_is_refused():
     Path("d/a.dbf").unlink()
     with pytest.raises(UserError, match=r"needs its a\.dbf"):
         open_dataset("d")
+
+
+def test_reading_an_area_before_any_raster_prints_nothing():
+    put_vectors("aoi.gpkg", on_ground(BOXES))
+    code = "from efpn_d2.formats.placing import Path, read_areas; read_areas(Path('aoi.gpkg'))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
 
 
 def test_spacenets_buildings_lie_where_rasterio_burns_them(real_data):

@@ -120,6 +120,10 @@ def _named_crs(name: str, path: Path) -> Any:
 
 
 def _read_with_gdal(path: Path) -> list[VectorLayer]:
+    # It tells PROJ where its data is, in a conda environment that was not activated.
+    import rasterio  # noqa: F401
+
+    # isort: split
     import pyogrio
     from pyogrio.errors import DataLayerError, DataSourceError
 
