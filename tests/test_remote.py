@@ -192,6 +192,9 @@ def test_no_file_leads_to_an_address_or_to_a_file_that_was_not_named(server):
     for path in files:
         with pytest.raises(UserError):
             read_all(path)
+    put("d/spelt.tif.Msk", web_map), put("d/spelt.tif.Ovr", web_map)
+    with open_image(put_geotiff("d/spelt.tif", NOISE)) as image:
+        assert image.overview(100).any()
     assert not server.requests
     with pytest.raises(UserError, match="Cannot read"):
         read_all(f"{server.url}/d/curl.vrt")

@@ -34,8 +34,11 @@ SEQUENTIAL_DRIVERS = frozenset({"PNG", "JPEG", "WEBP", "GIF", "BIGGIF"})
 _BLOCK_CACHE_BYTES = 64 << 20
 _LARGEST_WINDOW = 4096 * 4096
 _LEAST_OVERVIEW = 2  # times smaller than the image
-# With one name allowed that no URL has, GDAL itself fetches nothing, whatever a file refers to.
-_GDAL_OPTIONS = {"GDAL_ERROR_ON_LIBJPEG_WARNING": True, "CPL_VSIL_CURL_ALLOWED_FILENAME": "none"}
+_GDAL_OPTIONS = {
+    "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
+    "CPL_VSIL_CURL_ALLOWED_FILENAME": "none",  # which no URL is, so GDAL fetches nothing, whatever a file refers to
+    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # or it would take sidecars of other spellings than those we check
+}
 
 
 @contextmanager

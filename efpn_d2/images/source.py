@@ -133,6 +133,7 @@ class TurnedImage(ImageSource):
 
     def __init__(self, stored: ImageSource, flips: Flips) -> None:
         self.stored, self.flips, self.sequential = stored, flips, stored.sequential
+        self.bands, self.band_count = stored.bands, stored.band_count
         self.width, self.height = flips.of_size((stored.width, stored.height))
         self._to_stored = flips.of_points((stored.width, stored.height)).inverse()
 
