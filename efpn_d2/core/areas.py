@@ -44,11 +44,11 @@ def holds_centres(area: Area, polygons: np.ndarray) -> np.ndarray:
     return shapely.intersects_xy(area, *polygons.mean(axis=1).T)
 
 
-def window_around(area: Area, size: Size, margin: float = 0.0) -> Window:
+def window_around(area: Area, size: Size) -> Window:
     """Inside an image of `size`."""
     if area is None:
         return 0, 0, *size
-    x0, y0, x1, y1 = (area.bounds + margin * np.array([-1, -1, 1, 1])).clip(0, size * 2)
+    x0, y0, x1, y1 = np.clip(area.bounds, 0, size * 2)
     return math.floor(x0), math.floor(y0), math.ceil(x1), math.ceil(y1)
 
 

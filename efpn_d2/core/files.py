@@ -136,6 +136,11 @@ def json_text(content: Any, indent: int | None = None) -> str:
     return json.dumps(content, indent=indent, allow_nan=False) + "\n"
 
 
+def text_digest(text: str, length: int = 24) -> str:
+    """A short name that stands for `text` and does not give it away."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:length]
+
+
 def fingerprint(path: Path) -> str:
     """Tells files apart by their size and by their start, middle and end, so that a huge one is as quick as any."""
     size = path.stat().st_size

@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.files import atomic_path, json_text, write_text
+from efpn_d2.core.files import atomic_path, json_text, text_digest, write_text
 
 RECEIPTS, RECEIPT_SUFFIX = ".efpn", ".receipt"
 _RECEIPT_VERSION = 1
@@ -110,4 +110,4 @@ def _hash_file(path: Path) -> str:
 
 def _hash_sources(sources: Sources) -> list[str]:
     """Hashed, so that a shared folder of results holds no paths."""
-    return [hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16] for source in sources]
+    return [text_digest(source, 16) for source in sources]

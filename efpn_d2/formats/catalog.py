@@ -116,11 +116,8 @@ def _parts_of(spec: str) -> tuple[str, str, str] | None:
     for rest, named_split in ((spec, ""), (before_split, split)):
         before_column, _, column = rest.rpartition("#")
         for path, named_column in ((rest, ""), (before_column, column)):
-            if (
-                path
-                and Path(path).expanduser().exists()
-                and not (named_column and ":" in named_column and not named_split)
-            ):
+            hides_a_split = ":" in named_column and not named_split
+            if path and not hides_a_split and Path(path).expanduser().exists():
                 return path, named_column, named_split
     return None
 

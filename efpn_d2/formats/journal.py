@@ -3,7 +3,6 @@
 It lets a stopped job go on, and tells which images the results belong to when they are read back as labels.
 """
 
-import hashlib
 import json
 import os
 from collections import defaultdict
@@ -19,7 +18,7 @@ import numpy as np
 import shapely
 
 from efpn_d2.core.areas import Area
-from efpn_d2.core.files import atomic_path, json_text
+from efpn_d2.core.files import atomic_path, json_text, text_digest
 from efpn_d2.core.outputs import RECEIPTS, written_for
 from efpn_d2.images.finding import Place, Url
 
@@ -96,7 +95,7 @@ class Journal:
 
     def _record(self, image: Place) -> Path:
         known_as = image.address if isinstance(image, Url) else self.path_to(image)
-        return self.records / f"{hashlib.sha256(known_as.encode(errors='replace')).hexdigest()[:24]}.npz"
+        return self.records / f"{text_digest(known_as)}.npz"
 
 
 def _read(record: Path) -> tuple[Done, Arrays] | None:

@@ -60,10 +60,8 @@ def read_files(
     rasters = _rasters(images, files[0])
     builder.notes["images with no georeference left out"] = len(images) - len(rasters)
     layers = [layer for path in files for layer in read_layers(path)]
-    areas, drawn = (
-        [layer for layer in layers if layer.marks_areas],
-        [layer for layer in layers if not layer.marks_areas],
-    )
+    areas = [layer for layer in layers if layer.marks_areas]
+    drawn = [layer for layer in layers if not layer.marks_areas]
     column = choose_column(drawn, class_column) if drawn else None
     builder.format += f", classes from the column {column}" if column else ""
 
@@ -72,11 +70,12 @@ def read_files(
         placed.add(layer)
     placed.make_boxes_upright()
     labelled_areas = {name: area_on(areas, raster) for name, raster in rasters.items()} if areas else {}
-    if any(layer.has_area.any() for layer in areas) and not any(labelled_areas.values()):
+    has_areas = any(labelled_areas.values())
+    if any(layer.has_area.any() for layer in areas) and not has_areas:
         raise on_no_raster(areas[0], list(rasters.values()))
 
     chosen = [name for name in rasters if split in (None, split_of(name.partition("/")[0]))]
-    if any(labelled_areas.values()):
+    if has_areas:
         names = [name for name in chosen if labelled_areas[name]]
     else:
         names = [name for name in chosen if all_labelled or name in placed.entries]
@@ -84,7 +83,7 @@ def read_files(
     for name in names:
         builder.add(name, images[name], placed.entries.get(name, []))
     dataset = builder.build()
-    if not any(labelled_areas.values()):
+    if not has_areas:
         return dataset
     scenes = [within(scene, labelled_areas[name]) for name, scene in zip(names, dataset.scenes)]
     outside = sum(len(placed.entries.get(name, [])) for name in chosen) - sum(len(own.published) for own in scenes)
@@ -140,9 +139,7 @@ class _Placed:
     def make_boxes_upright(self) -> None:
         """If nearly all the labels are boxes that lie along some grid, none of them tells an object's angle."""
         everything = [entry for own in self.entries.values() for entry in own]
-        quadrilaterals = np.array([entry.coordinates for entry in everything if len(entry.coordinates) == 8]).reshape(
-            -1, 4, 2
-        )
+        quadrilaterals = np.reshape([own.coordinates for own in everything if len(own.coordinates) == 8], (-1, 4, 2))
         edges = np.sort(np.abs(quadrilaterals - np.roll(quadrilaterals, 1, axis=1)), axis=2)
         if (edges[..., 0] <= math.tan(_GRID_TILT) * edges[..., 1]).all(axis=1).sum() >= _BOXES_SHARE * len(everything):
             for own in self.entries.values():

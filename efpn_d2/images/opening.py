@@ -71,7 +71,7 @@ def _open_file(path: Path, rendering: Rendering) -> ImageSource:
     if not path.is_file():
         raise UserError(f"There is no image {path}.")
     # A JPEG is georeferenced only with a sidecar, as its world file names no coordinate system.
-    if path.suffix.lower() in (".jpg", ".jpeg") and not Path(f"{path}.aux.xml").exists():
+    if path.suffix.lower() in (".jpg", ".jpeg") and is_plain_picture(path):
         try:
             return _JpegImage(path, rendering)
         except (SyntaxError, OSError):

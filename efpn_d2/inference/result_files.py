@@ -1,6 +1,5 @@
 """The files that a prediction job leaves in its folder."""
 
-import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from PIL import Image
 
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.files import fingerprint, json_text, safe_name
+from efpn_d2.core.files import fingerprint, json_text, safe_name, text_digest
 from efpn_d2.core.outputs import refuse_if_protected, save_text, saving, why_protected
 from efpn_d2.formats import coco, dota_results, geopackage, labelme, yolo, yolo_layout
 from efpn_d2.formats.csv import csv_text
@@ -88,10 +87,8 @@ class ResultFiles:
         else:
             name = self.file_names[place]
             files = [self._path(name, _SUFFIXES[format]).name]
-        content, thresholds = (
-            "".join(self._identities[place]),
-            dict(zip(detector.classes, detector.thresholds.tolist())),
-        )
+        content = "".join(self._identities[place])
+        thresholds = dict(zip(detector.classes, detector.thresholds.tolist()))
         sought = list(compress(detector.classes, detector.wanted))
         done = Done(journal.path_to(place), content, self._job, name, files, thresholds, sought)
         journal.note(place, done, found.as_arrays())
@@ -161,7 +158,7 @@ class ResultFiles:
 
     @cached_property
     def _job(self) -> str:
-        return _digest(f"{self.job} {self.format} {self.preview}")
+        return text_digest(f"{self.job} {self.format} {self.preview}")
 
     @cached_property
     def _identities(self) -> dict[Place, list[str]]:
@@ -196,10 +193,6 @@ class ResultFiles:
 
 def _identity(image: Place) -> list[str]:
     try:
-        return [_digest(image.address) if isinstance(image, Url) else fingerprint(image)]
+        return [text_digest(image.address) if isinstance(image, Url) else fingerprint(image)]
     except OSError:
         return []
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]

@@ -1,6 +1,5 @@
 """A folder with a web page for looking through detections. It needs no server and no network."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from efpn_d2.core.areas import Area, window_around
 from efpn_d2.core.dataset import class_key, class_union
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError, WriteError
-from efpn_d2.core.files import json_text, read_json, read_text, write_text
+from efpn_d2.core.files import json_text, read_json, read_text, text_digest, write_text
 from efpn_d2.core.scene import Labels
 from efpn_d2.images.finding import OUR_FOLDER_MARK
 from efpn_d2.images.source import ImageSource
@@ -54,7 +53,7 @@ class ReviewPage:
 
     def add(self, name: str, image: ImageSource, found: Detections, area: Area, labels: Labels | None) -> None:
         """It replaces an earlier scene of this name."""
-        scene_id = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
+        scene_id = text_digest(name, 16)
         folder = self.folder / "scenes" / scene_id
         shutil.rmtree(folder, ignore_errors=True)
         try:
