@@ -17,6 +17,10 @@ T = TypeVar("T")
 _MINUTES_BETWEEN_NOTICES = 10.0
 
 
+class SharedError(UserError):
+    """One that every rank raises at the same place, so that they can still wait for each other."""
+
+
 def on_main_rank(work: Callable[[], T]) -> T:
     """Do `work` once, and give every rank its result or its UserError."""
     box: list[Any] = [_attempt(work) if comm.is_main_process() else None]
@@ -34,7 +38,7 @@ def on_every_rank(work: Callable[[], T]) -> T:
     outcome = _attempt(work)
     for error in comm.all_gather(outcome if isinstance(outcome, UserError) else None):
         if error:
-            raise error
+            raise SharedError(*error.args)
     assert not isinstance(outcome, UserError)
     return outcome
 

@@ -29,7 +29,7 @@ from efpn_d2.engine.checkpointer import RunCheckpointer
 from efpn_d2.engine.evaluator import THRESHOLDS_TASK, SceneEvaluator, report_folder
 from efpn_d2.engine.hooks import Evaluate, KeepBest, SaveAndStop, ShowProgress, WriteMetrics
 from efpn_d2.engine.preparation import complete_config, complete_for_testing
-from efpn_d2.engine.ranks import on_main_rank
+from efpn_d2.engine.ranks import SharedError, on_main_rank, wait_for_ranks
 from efpn_d2.engine.resuming import read_latest_checkpoint, refuse_another_experiment, restore_at_step
 from efpn_d2.engine.solver import WeightAverage, batch_statistics, build_optimizer
 from efpn_d2.engine.step import DivergedError, TrainStep
@@ -148,6 +148,8 @@ class Trainer(DefaultTrainer):
                 super().train()
             except Exception as error:
                 self._save_after(error)
+                if isinstance(error, SharedError):
+                    wait_for_ranks()  # torchrun kills the rank that is saving as soon as another exits
                 raise
             if comm.is_main_process():
                 run_files.save_loss_plot(self.folder)
