@@ -16,7 +16,7 @@ $(READY): environment.yml setup.cfg
 	mkdir -p build
 	sed 's/- detectron2$$/- detectron2=*=$(BUILD)*/' environment.yml > build/environment.yml
 	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.venv" --file build/environment.yml
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[onnx,checks]'
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[train,checks]'
 	touch $@
 
 demo: $(READY)

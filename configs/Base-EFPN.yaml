@@ -49,3 +49,5 @@ TEST:
 EFPN:
   ORIENTED: False
   HOLD_OUT: True
+  TEST:
+    INT8: True

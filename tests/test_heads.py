@@ -17,7 +17,7 @@ from support import GUIDED, ONE_BOX_HEAD, random_boxes, sample, targets, tiny_co
 
 from efpn_d2.modeling import matching
 from efpn_d2.modeling.build import build_fast_model
-from efpn_d2.modeling.fast.folding import fold_frozen_norms
+from efpn_d2.modeling.fast.folding import fold_batch_norms
 from efpn_d2.modeling.fast.fusion import fuse_for_inference
 from efpn_d2.modeling.fast.pooler import AlignedPooler
 from efpn_d2.modeling.hardware import autocast, pick_dtype
@@ -152,7 +152,7 @@ def test_folding_frozen_norms_changes_neither_features_nor_gradients_nor_names()
         for buffer in norm.buffers():
             buffer.uniform_(0.5, 1)
     folded = copy.deepcopy(plain)
-    fold_frozen_norms(folded)
+    fold_batch_norms(folded)
     x = torch.randn(1, 3, 40, 40).double()
     outputs = [trunk(x)["res4"] for trunk in (plain, folded)]
     torch.testing.assert_close(*outputs)

@@ -17,7 +17,8 @@ from support import hub_file, put, tiny_config
 from torch import nn
 
 from efpn_d2 import Trainer, UserError, load_config, load_pretrained
-from efpn_d2.weights.reading import SHIPPED_MODEL, read_weights
+from efpn_d2.weights.built_in import SHIPPED_MODEL
+from efpn_d2.weights.reading import read_weights
 
 R50 = ["MODEL.RESNETS.DEPTH", 50, "MODEL.RESNETS.RES2_OUT_CHANNELS", 256]
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]

@@ -14,6 +14,7 @@ MODEL:
 SOLVER:
   MAX_ITER: 7500
 EFPN:
+  RESOLUTION: [0.6, 2.0]  # metres. The training images have no georeference to say so
   TILES:
     BACKGROUND_SHARE: 0.15
   CROPS:

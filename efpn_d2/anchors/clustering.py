@@ -1,9 +1,12 @@
 """Clustering box shapes. `sizes` is always (N, 2): widths and heights."""
 
+from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.cluster import MiniBatchKMeans, kmeans_plusplus
+
+from efpn_d2.core.errors import require_for_training
 
 MAX_CLUSTERS = 8
 _RESTARTS = 10
@@ -34,7 +37,9 @@ def cluster_ratios(sizes: np.ndarray, seed: int) -> Clusters:
     sample = _sample(sizes, np.random.default_rng(seed))
     ratios = np.log(sample[:, 1:] / sample[:, :1])
     fits = [
-        MiniBatchKMeans(count, n_init=_RESTARTS, batch_size=_BATCH, reassignment_ratio=0, random_state=seed).fit(ratios)
+        _sklearn()
+        .MiniBatchKMeans(count, n_init=_RESTARTS, batch_size=_BATCH, reassignment_ratio=0, random_state=seed)
+        .fit(ratios)
         for count in _counts(ratios)
     ]
     losses = [fit.inertia_ / len(ratios) for fit in fits]
@@ -83,7 +88,7 @@ def _iou_kmeans(sizes: np.ndarray, count: int, random: np.random.Generator) -> t
     """Mini-batch k-means, all restarts at once. Returns the best centres and their mean distance."""
     logs = np.log(sizes)
     seeds = random.integers(2**31, size=_RESTARTS).tolist()
-    centres = np.stack([kmeans_plusplus(logs[:4096], count, random_state=seed)[0] for seed in seeds])
+    centres = np.stack([_sklearn().kmeans_plusplus(logs[:4096], count, random_state=seed)[0] for seed in seeds])
     seen = np.zeros((_RESTARTS, count, 1), np.float32)
     for _ in range(_STEPS):
         batch = random.integers(len(sizes), size=_BATCH)
@@ -93,3 +98,9 @@ def _iou_kmeans(sizes: np.ndarray, count: int, random: np.random.Generator) -> t
         centres += (members.transpose(0, 2, 1) @ logs[batch] - joined * centres) / seen.clip(1e-6)
     losses = 1 - shape_iou(sizes, np.exp(centres)).max(axis=-1).mean(axis=-1)
     return np.exp(centres[losses.argmin()]), float(losses.min())
+
+
+def _sklearn() -> ModuleType:
+    """Imported late, since that takes a second."""
+    require_for_training("sklearn")
+    return import_module("sklearn.cluster")

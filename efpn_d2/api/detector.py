@@ -5,25 +5,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from efpn_d2.core.errors import UserError, require_detectron2
+from efpn_d2.api.runtimes import open_model
+from efpn_d2.core.errors import UserError
 from efpn_d2.core.settings import from_pairs
 from efpn_d2.inference.detector import ImageDetector, Score, given_score
-from efpn_d2.inference.onnx_model import MIN_SCORE_KEY, OnnxTileModel
-from efpn_d2.inference.scenes import TileModel
-from efpn_d2.inference.settings import ModelSettings
+from efpn_d2.inference.onnx_model import MIN_SCORE_KEY
 
 logger = logging.getLogger(__name__)
 
 
 class Detector(ImageDetector):
-    """Finds objects in images of any size. With an ONNX model it needs neither PyTorch nor Detectron2.
+    """Finds objects in images of any size. Most models need neither PyTorch nor Detectron2.
 
     Args:
         model: a run folder, or a .safetensors, .pth or .onnx file that efpn_d2 wrote. By default, the
             NWPU VHR-10 model that comes with the package, which is for research use only.
         score: the least score to report. "auto" takes the model's own for each class, which are in `thresholds`.
             None gives all that evaluation would see.
-        device: such as "cpu" or "cuda:1". A GPU by default, if there is one. `runs_on` says which was taken.
+        device: such as "cpu" or "cuda:1". A GPU by default, if there is one. `runs_on` says which was taken,
+            and in what precision. On a CPU that is int8, if the model passed its check in that.
         bands: those to read, from 1, beginning with red, green and blue. By default, those of training.
         value_range: the values to read as black and white, in images of more than 8 bits. By default, those
             of training if it had any, or else each image's own.
@@ -68,23 +68,8 @@ class Detector(ImageDetector):
         changes = from_pairs(overrides) | {key: value for key, value in named.items() if value is not None}
         # A model drops faint detections itself, which must not overrule the score that was asked for.
         min_score = 1.0 if given is None or MIN_SCORE_KEY in changes else given
-        super().__init__(*_open_model(model, changes, min_score), score, resolution, classes, aoi)
+        super().__init__(*open_model(model, changes, min_score), score, resolution, classes, aoi)
         logger.info("Running on %s.", self.runs_on)
         if model is None:
             # A warning, so that it shows without any logging set up: other objects would silently go unfound.
             logger.warning("Using the built-in NWPU model (research use only). It knows: %s.", ", ".join(self.classes))
-
-
-def needs_pytorch(model: str | Path | None) -> bool:
-    return model is None or Path(model).suffix.lower() != ".onnx"
-
-
-def _open_model(model: str | Path | None, changes: dict[str, Any], min_score: float) -> tuple[TileModel, ModelSettings]:
-    if needs_pytorch(model):
-        require_detectron2()
-        from efpn_d2.engine.models import open_tile_model
-
-        return open_tile_model(model, changes, min_score)
-    exported = OnnxTileModel(Path(str(model)).expanduser(), changes)
-    exported.config[MIN_SCORE_KEY] = min(exported.config[MIN_SCORE_KEY], min_score)
-    return exported, ModelSettings.from_config(exported.config)

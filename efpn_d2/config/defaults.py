@@ -95,4 +95,5 @@ def add_efpn_config(cfg: CfgNode) -> None:
     test.DISCOUNT_PARTS = False  # lower the score of a detection inside a much larger one of its class
     test.FLIP = False  # also detect on the mirrored tiles
     test.BATCH = 0  # tiles at a time; 0 suits the device
+    test.INT8 = False  # a run ends by calibrating int8 and checking it, and stores graphs that need no PyTorch
     test.PROTOCOL = ""  # dota-v1.0, dota-v1.5, voc or coco; empty: the dataset's own

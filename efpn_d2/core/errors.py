@@ -17,12 +17,22 @@ class MissingDetectron2Error(UserError, ImportError):
     pass
 
 
+def has_detectron2() -> bool:
+    return find_spec("detectron2") is not None
+
+
 def require_detectron2() -> None:
-    if find_spec("detectron2") is None:
+    if not has_detectron2():
         raise MissingDetectron2Error(
             "Detectron2 is not installed. Get it with `conda install -c conda-forge detectron2`, or build it "
             "from https://github.com/facebookresearch/detectron2. It is not on PyPI."
         )
+
+
+def require_for_training(package: str) -> None:
+    """One of those that the plain install leaves out."""
+    if find_spec(package) is None:
+        raise UserError(f"This needs {package}. Install it with `pip install 'efpn_d2[train]'`.")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -13,8 +13,9 @@ from efpn_d2.core.settings import Settings, flatten, typed
 from efpn_d2.engine.torch_model import TorchTileModel
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.modeling.build import build_fast_model
+from efpn_d2.weights.built_in import SHIPPED_MODEL
 from efpn_d2.weights.loading import load_trained
-from efpn_d2.weights.reading import SHIPPED_MODEL, read_weights
+from efpn_d2.weights.reading import read_weights
 from efpn_d2.weights.run_folder import RunFolder
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
+from efpn_d2.anchors.fit import fit_anchors
 from efpn_d2.config.checks import check_config
 from efpn_d2.config.loading import set_values, settle_device, thawed
 from efpn_d2.core.dataset import Dataset, class_key
@@ -124,7 +125,6 @@ def _settle_orientation(cfg: CfgNode, train: Dataset, users_samples: bool) -> No
 
 def _settle_anchors(cfg: CfgNode, train: Dataset) -> None:
     """A trained proposal stage is worth more than new anchors, unless its own are far from these objects."""
-    from efpn_d2.anchors.fit import fit_anchors  # scikit-learn takes a second to import
 
     anchors = on_main_rank(lambda: fit_anchors(cfg, train))
     if on_main_rank(lambda: has_trained_proposals(cfg)) and (ignores_anchors(cfg) or anchors.previous_ones_fit):

@@ -11,12 +11,22 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.files import read_lines, remove_partial_files, write_text
+from efpn_d2.core.files import fingerprint, read_lines, remove_partial_files, write_text
 from efpn_d2.core.outputs import adopt, save_text, spare_path, why_protected
 from efpn_d2.core.settings import CONFIG_KEY
+from efpn_d2.engine.exporting.files import graphs_for_run
 from efpn_d2.reports.plots import plot_losses
 from efpn_d2.weights.reading import read_weights
-from efpn_d2.weights.run_folder import CONFIG_FILE, LOSS_PLOT, METRICS_FILE, MODEL_FILE, OF_THE_RUN, RunFolder
+from efpn_d2.weights.run_folder import (
+    CHECKPOINT_KEY,
+    CONFIG_FILE,
+    FINAL,
+    LOSS_PLOT,
+    METRICS_FILE,
+    MODEL_FILE,
+    OF_THE_RUN,
+    RunFolder,
+)
 from efpn_d2.weights.writing import write_model
 
 logger = logging.getLogger(__name__)
@@ -43,6 +53,13 @@ def model_path(folder: RunFolder) -> Path:
 
 def finish(folder: RunFolder, cfg: CfgNode, weights: Mapping[str, Tensor]) -> None:
     write_model(model_path(folder), cfg, weights, OF_THE_RUN)
+
+
+def add_graphs(folder: RunFolder, cfg: CfgNode, weights: Mapping[str, Tensor]) -> None:
+    """To the model file, which is whole before and after."""
+    if graphs := graphs_for_run(cfg, model_path(folder)):
+        checkpoint = {CHECKPOINT_KEY: fingerprint(folder.path / FINAL)}
+        write_model(model_path(folder), cfg, weights, OF_THE_RUN, graphs | checkpoint)
 
 
 def save_loss_plot(folder: RunFolder) -> None:

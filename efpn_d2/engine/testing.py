@@ -8,7 +8,6 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
-from torch import nn
 
 from efpn_d2.core.affine import Affine
 from efpn_d2.core.console import track
@@ -16,11 +15,10 @@ from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.settings import flatten
 from efpn_d2.data.registry import as_record
 from efpn_d2.engine.ranks import wait_for_ranks
-from efpn_d2.engine.torch_model import TorchTileModel
 from efpn_d2.images.bands import channel_order
 from efpn_d2.images.opening import open_image
 from efpn_d2.inference.resampling import own_resampling
-from efpn_d2.inference.scenes import SceneDetector
+from efpn_d2.inference.scenes import SceneDetector, TileModel
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.modeling.inputs import as_instances
 
@@ -39,8 +37,8 @@ class SceneModel:
     An input with no "image" is read from its "file_name", window by window.
     """
 
-    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
-        self.tile_model = TorchTileModel(cfg, model)
+    def __init__(self, cfg: CfgNode, tile_model: TileModel) -> None:
+        self.tile_model = tile_model
         self.detector = SceneDetector(self.tile_model, ModelSettings.from_config(flatten(cfg)))
         self.to_rgb = channel_order(len(cfg.MODEL.PIXEL_MEAN), cfg.INPUT.FORMAT)
 

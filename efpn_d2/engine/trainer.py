@@ -34,6 +34,7 @@ from efpn_d2.engine.resuming import read_latest_checkpoint, refuse_another_exper
 from efpn_d2.engine.solver import WeightAverage, batch_statistics, build_optimizer
 from efpn_d2.engine.step import DivergedError, TrainStep
 from efpn_d2.engine.testing import SceneModel, evaluate_scenes, scene_batches
+from efpn_d2.engine.torch_model import TorchTileModel
 from efpn_d2.images.bands import Rendering
 from efpn_d2.modeling.build import build_fast_model
 from efpn_d2.modeling.compat import quiet_iopath
@@ -157,6 +158,8 @@ class Trainer(DefaultTrainer):
                 if self.cfg.DATASETS.TEST:
                     self.save_checkpoint()
                     run_files.save_config(self.folder, self.cfg)
+                if self.cfg.EFPN.TEST.INT8:
+                    run_files.add_graphs(self.folder, self.cfg, self.weights())
                 logger.info("The trained model is %s", run_files.model_path(self.folder))
         return self._last_eval_results
 
@@ -294,7 +297,7 @@ class Trainer(DefaultTrainer):
         results = {}
         with reading_once(), quiet_iopath():
             cfg = complete_for_testing(cfg)
-            scene_model = SceneModel(cfg, model)
+            scene_model = SceneModel(cfg, TorchTileModel(cfg, model))
             for index, name in enumerate(cfg.DATASETS.TEST):
                 logger.info("Detecting in %s on %s.", name, scene_model.tile_model.runs_on)
                 with in_catalog([evaluation_dataset(cfg, name)]):

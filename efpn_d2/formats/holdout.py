@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 import shapely
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from efpn_d2.core.areas import Area, area_of, holds_centres, only_polygons, within
 from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.geometry import sides
+from efpn_d2.core.groups import linked_groups
 from efpn_d2.core.scene import Scene
 from efpn_d2.formats.splits import identical_files
 from efpn_d2.images.geography import Georeference, outline_on_earth, reproject
@@ -79,9 +78,8 @@ def _same_ground(scenes: list[Scene], places: list[Georeference | None]) -> list
     links += map(tuple, on_earth[shapely.STRtree(outlines).query(np.array(outlines, object), "intersects").T].tolist())
 
     first, second = np.array(links, int).reshape(-1, 2).T
-    graph = coo_array((np.ones(len(first)), (first, second)), shape=(len(scenes),) * 2)
     groups = defaultdict(list)
-    for index, group in enumerate(connected_components(graph)[1].tolist()):
+    for index, group in enumerate(linked_groups(len(scenes), first, second).tolist()):
         groups[group].append(index)
     return list(groups.values())
 

@@ -4,6 +4,8 @@ Roofs, ships and cars come with small, sharp highlights about as bright as thems
 such highlights, and is far brighter than those of the ground. Every array here is (height, width).
 """
 
+from functools import reduce
+
 import numpy as np
 
 _DETAIL_REACH = 2  # pixels, from a highlight to its darker surroundings
@@ -16,17 +18,15 @@ _LEAST_CLOUD_SHARE, _LEAST_CLEAR_SHARE = 0.004, 0.5
 
 def find_clouds(brightness: np.ndarray, ground: np.ndarray, step: int) -> np.ndarray:
     """Mark the clouds, with their fringes, among every `step`th pixel. `ground` marks the candidates among those."""
-    from scipy import ndimage
-
     no_clouds = np.zeros_like(ground)
     sampled = brightness[::step, ::step]
     level = np.where(ground, sampled - np.percentile(sampled[ground], 0.5), 0).clip(0)  # above the ground's black
     side = max(3, round(_BROAD_SIDE / step))
-    broad = ndimage.grey_opening(level, side)  # the picture without its small bright details
+    broad = _opened(level, side)  # the picture without its small bright details
 
     # A cloud's own edge can be sharp, so highlights count only away from the brightest broad patches.
     brightest = broad > np.percentile(level[ground], 99.7) / 2
-    elsewhere = ground & ~ndimage.maximum_filter(brightest, 2 * side + 1)
+    elsewhere = ground & ~_greatest_nearby(brightest, 2 * side + 1)
     if not elsewhere.any():
         return no_clouds
     detail = _fine_detail(brightness, step)
@@ -36,8 +36,22 @@ def find_clouds(brightness: np.ndarray, ground: np.ndarray, step: int) -> np.nda
 
     if (broad > _CLOUD_CONTRAST * white).sum() < _LEAST_CLOUD_SHARE * ground.sum():
         return no_clouds
-    clouds = ndimage.maximum_filter(broad > _WISP_CONTRAST * white, side + 2)
+    clouds = _greatest_nearby(broad > _WISP_CONTRAST * white, side + 2)
     return clouds if (ground & ~clouds).sum() > _LEAST_CLEAR_SHARE * ground.sum() else no_clouds
+
+
+def _opened(values: np.ndarray, side: int) -> np.ndarray:
+    """Without the bright details that a square of this side does not fit into."""
+    least_nearby = -_greatest_nearby(-values, side)
+    return np.flip(_greatest_nearby(np.flip(least_nearby), side))  # flipped, since an even square is off centre
+
+
+def _greatest_nearby(values: np.ndarray, side: int) -> np.ndarray:
+    """In the square around each pixel."""
+    height, width = values.shape
+    padded = np.pad(values, (side // 2, (side - 1) // 2), "edge")
+    across = reduce(np.maximum, (padded[:, start : start + width] for start in range(side)))
+    return reduce(np.maximum, (across[start : start + height] for start in range(side)))
 
 
 def _fine_detail(brightness: np.ndarray, step: int) -> np.ndarray:

@@ -10,7 +10,6 @@ from PIL import Image
 
 from efpn_d2.core.areas import Area, only_polygons
 from efpn_d2.core.dataset import class_key
-from efpn_d2.core.detections import CONFIDENT
 from efpn_d2.core.errors import UserError, suggestion
 from efpn_d2.formats.placing import Raster, area_on, read_areas
 from efpn_d2.images.finding import Place, as_place, find_images
@@ -43,8 +42,7 @@ class ImageDetector:
         self.classes, self.runs_on = settings.classes, model.runs_on
         self.settings, self.score, self.resolution = settings, score, resolution
         given = given_score(score)
-        own = settings.thresholds or [CONFIDENT for _ in self.classes]
-        self.thresholds = np.array(own, float) if given is None else np.full(len(self.classes), given)
+        self.thresholds = settings.class_thresholds if given is None else np.full(len(self.classes), given)
         self.aoi = None if aoi is None else read_areas(Path(aoi).expanduser())
         self.wanted = _wanted_classes(self.classes, classes)
         self._scenes = SceneDetector(model, settings)

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from efpn_d2.core.detections import CONFIDENT
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.settings import Rule, Settings, all_numbers, at_least, between, check
 from efpn_d2.images.bands import MAX_BANDS, Rendering
@@ -31,6 +34,10 @@ class ModelSettings:
     thresholds: tuple[float, ...] = ()  # for each class, if any were chosen
     discount_parts: bool = False
     resolutions: tuple[float, ...] = ()  # EFPN.RESOLUTION
+
+    @property
+    def class_thresholds(self) -> np.ndarray:
+        return np.array(self.thresholds or [CONFIDENT for _ in self.classes], float)
 
     @classmethod
     def from_config(cls, keys: Settings) -> "ModelSettings":

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
@@ -130,9 +131,7 @@ class EFPN(Backbone):
         if self.attention is not None:
             levels[-1] += self.attention(trunk[-1])
         for i in reversed(range(len(levels) - 1)):
-            height, width = levels[i].shape[-2:]
-            # Cropping, not stretching, keeps the levels aligned when a side is odd.
-            levels[i] += F.interpolate(levels[i + 1], scale_factor=2.0)[:, :, :height, :width]
+            levels[i] += _doubled(levels[i + 1], *levels[i].shape[-2:])
         return levels
 
     def _augmented_bottom_up(self, trunk: list[Tensor], pyramid: list[Tensor]) -> list[Tensor]:
@@ -141,6 +140,15 @@ class EFPN(Backbone):
         for i, (downsample, refine) in enumerate(zip(self.downsamples, self.refinements), start=1):
             levels[i] += downsample(levels[i - 1]) + refine(pyramid[i])
         return levels
+
+
+def _doubled(level: Tensor, height: int, width: int) -> Tensor:
+    """Each cell four times. Cropping, not stretching, keeps the levels aligned when a side is odd."""
+    if not torch.jit.is_tracing():
+        return F.interpolate(level, scale_factor=2.0)[:, :, :height, :width]
+    # ONNX Runtime copies whole cells several times as fast as it resizes.
+    rows, columns = (torch.arange(side, device=level.device) // 2 for side in (height, width))
+    return level.permute(0, 2, 3, 1).index_select(2, columns).index_select(1, rows).permute(0, 3, 1, 2)
 
 
 @BACKBONE_REGISTRY.register()

@@ -6,7 +6,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from efpn_d2.core.errors import UserError
-from efpn_d2.modeling.fast.folding import fold_frozen_norms
+from efpn_d2.modeling.fast.folding import fold_batch_norms
 
 
 def build_fast_model(cfg: CfgNode) -> nn.Module:
@@ -15,5 +15,5 @@ def build_fast_model(cfg: CfgNode) -> nn.Module:
         model = build_model(cfg)
     except (AssertionError, KeyError, ValueError) as error:  # how Detectron2 reports a bad setting
         raise UserError(f"The MODEL settings do not fit together: {error}") from error
-    fold_frozen_norms(model)
+    fold_batch_norms(model)
     return model.to(memory_format=torch.channels_last)

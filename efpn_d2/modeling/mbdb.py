@@ -26,7 +26,8 @@ class MBDB(nn.Module):
         super().__init__()
         self.split = branch_channels > 0
         width = branch_channels or out_channels
-        joined = width * len(dilations)
+        self.widths = [width for _ in dilations]
+        joined = sum(self.widths)
         self.reduce = conv(in_channels, joined if self.split else width, 1, norm, relu=True)
         self.branches = nn.ModuleList(conv(width, width, 3, norm, dilation=d, relu=True) for d in dilations)
         self.fuse = conv(joined, out_channels, 1, norm)
@@ -34,7 +35,6 @@ class MBDB(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         reduced = self.reduce(x)
-        count = len(self.branches)
-        inputs = reduced.chunk(count, dim=1) if self.split else [reduced] * count
+        inputs = reduced.split(self.widths, dim=1) if self.split else [reduced for _ in self.branches]
         joined = torch.cat([branch(part) for branch, part in zip(self.branches, inputs)], dim=1)
         return self.fuse(joined).add_(self.shortcut(x))

@@ -1,5 +1,7 @@
 """Detectron2's RPN, for crowded tiles with ignored regions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,7 +9,8 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
-from detectron2.structures import ImageList, Instances
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
+from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
 from efpn_d2.core.errors import UserError
@@ -42,15 +45,15 @@ class AerialRPN(SampledRPN):
         self, images: ImageList, features: dict[str, Tensor], gt_instances: list[Instances] | None = None
     ) -> tuple[list[Instances], dict[str, Tensor]]:
         levels = [features[name] for name in self.in_features]
-        anchors = [boxes.tensor for boxes in self.anchor_generator(levels)]
         with torch.no_grad():
             logits, deltas = self.rpn_head(levels)
         torch.clear_autocast_cache()  # it now holds copies of the weights that carry no gradient
         losses = {}
         if self.training and gt_instances:
             hardest = self._rated_highest(logits) if self.hard_negatives else None
-            losses = self._losses(levels, torch.cat(anchors), gt_instances, hardest)
-        return self._propose(anchors, logits, deltas, images.image_sizes), losses
+            anchors = Boxes.cat(self.anchor_generator(levels)).tensor
+            losses = self._losses(levels, anchors, gt_instances, hardest)
+        return self._propose(levels, logits, deltas, images.image_sizes), losses
 
     def _rated_highest(self, logit_maps: list[Tensor]) -> Tensor:
         """An (images, anchors) mask. Anchors drawn at random are nearly all plain ground, which teaches little."""
@@ -60,18 +63,26 @@ class AerialRPN(SampledRPN):
 
     @torch.no_grad()
     def _propose(
-        self, anchors: list[Tensor], all_logits: list[Tensor], all_deltas: list[Tensor], sizes: list[tuple[int, int]]
+        self, levels: list[Tensor], all_logits: list[Tensor], all_deltas: list[Tensor], sizes: list[tuple[int, int]]
     ) -> list[Instances]:
-        proposals = []
+        anchors_at, proposals = self._anchor_lookups(levels), []
         for image, size in enumerate(sizes):
             best = []
-            for level_anchors, logit_map, delta_map in zip(anchors, all_logits, all_deltas):
-                logits = logit_map[image].permute(1, 2, 0).flatten()
-                deltas = delta_map[image].permute(1, 2, 0).reshape(-1, 4)
+            for anchor_at, logit_maps, delta_maps in zip(anchors_at, all_logits, all_deltas):
+                logits = logit_maps.permute(0, 2, 3, 1).reshape(len(sizes), -1)[image]
                 top = self.top_indices(logits)
-                best.append((level_anchors[top], logits[top], deltas[top]))
+                deltas = delta_maps.permute(0, 2, 3, 1).reshape(-1, 4)[top + image * logits.shape[0]]
+                best.append((anchor_at(top), logits[top], deltas))
             proposals.append(self.choose(best, size))
         return proposals
+
+    def _anchor_lookups(self, levels: list[Tensor]) -> list[Callable[[Tensor], Tensor]]:
+        """For each level, from the numbers of its anchors to their boxes. The usual grid need not be laid out."""
+        generator = self.anchor_generator
+        if type(generator) is not DefaultAnchorGenerator:
+            return [boxes.tensor.__getitem__ for boxes in generator(levels)]
+        grids = zip(generator.cell_anchors, generator.strides, (level.shape[-1] for level in levels))
+        return [partial(_anchors_of_grid, *grid, generator.offset) for grid in grids]
 
     def _losses(
         self, levels: list[Tensor], anchors: Tensor, targets: list[Instances], hardest: Tensor | None
@@ -87,3 +98,10 @@ class AerialRPN(SampledRPN):
         )
         own = torch.arange(len(hidden), device=hidden.device), samples.position % per_cell
         return self.sampled_losses(samples, logits[own], deltas.unflatten(1, (per_cell, 4))[own], len(targets))
+
+
+def _anchors_of_grid(shapes: Tensor, stride: int, width: int, offset: float, numbers: Tensor) -> Tensor:
+    """Anchors count through the (A, 4) `shapes` of a cell, and then along the rows of cells."""
+    cell, shape = numbers // len(shapes), numbers % len(shapes)
+    x, y = cell % width, cell // width
+    return (torch.stack([x, y, x, y], dim=1) + offset) * stride + shapes[shape]

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from efpn_d2.core.affine import Affine, Window
 from efpn_d2.core.areas import window_around
 from efpn_d2.core.detections import Detections
+from efpn_d2.core.errors import require_for_training
 from efpn_d2.core.outputs import Sources, saving
 from efpn_d2.core.scene import Scene
 from efpn_d2.images.bands import AS_STORED, Rendering
@@ -49,6 +50,7 @@ def escape_dollars(text: str) -> str:
 @contextmanager
 def figure(path: Path, width: float, height: float, sources: Sources = ()) -> Iterator["Figure"]:
     """A figure that is saved to `path`. It avoids pyplot, whose state belongs to the user."""
+    require_for_training("matplotlib")
     from matplotlib.figure import Figure
 
     canvas = Figure(figsize=(width, height), layout="constrained")

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.geometry import best_in_groups, intersection, separate_groups, sides, touching_pairs
+from efpn_d2.core.groups import linked_groups
 from efpn_d2.core.shapes import Shapes
 from efpn_d2.tiling.grid import Tile
 from efpn_d2.tiling.suppression import survivors
@@ -127,7 +126,7 @@ class _Merger:
 
 def _chains(first: np.ndarray, second: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The detections that have a link, and for each of them the one that stands for its whole chain of links."""
-    _, chain = connected_components(coo_array((np.ones(len(first)), (first, second)), shape=(count, count)))
+    chain = linked_groups(count, first, second)
     members = np.unique(np.concatenate([first, second]))
     head_of_chain = np.zeros(count, int)
     head_of_chain[chain[members]] = members

@@ -15,13 +15,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from efpn_d2.config.loading import stored_config
-from efpn_d2.core.errors import UserError
+from efpn_d2.core.errors import UserError, require_for_training
 from efpn_d2.core.settings import stored_settings
 from efpn_d2.modeling.compat import quiet_iopath
+from efpn_d2.weights.built_in import BUILT_IN, SHIPPED_MODEL
 
-BUILT_IN = "builtin"
-SHIPPED_MODEL = Path(__file__).parent.parent / "shipped" / "nwpu.safetensors"
-_SHIPPED_RESOLUTIONS = [0.6, 2.0]  # metres. Its training images have no georeference, so the file cannot say
 _SUFFIXES = (".pth", ".pt", ".pkl", ".safetensors", ".bin", ".onnx")
 
 
@@ -74,6 +72,7 @@ def fetch(source: str) -> Path:
 
 
 def _from_hub(name: str) -> Path:
+    require_for_training("huggingface_hub")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     cached = try_to_load_from_cache(name, "model.safetensors")
@@ -104,8 +103,6 @@ def read_weights(source: str | Path) -> Weights:
     }
     settings = stored_settings(content, str(source))
     config = None if settings is None else stored_config(settings, str(source))
-    if config and path == SHIPPED_MODEL:
-        config.EFPN.RESOLUTION = list(_SHIPPED_RESOLUTIONS)
     return Weights(str(source), tensors, config, content if key else {})
 
 

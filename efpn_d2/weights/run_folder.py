@@ -3,14 +3,15 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from efpn_d2.core.errors import UserError
-from efpn_d2.core.files import json_text, make_folder, read_json, safe_name, write_text
+from efpn_d2.core.files import fingerprint, json_text, make_folder, read_json, safe_name, write_text
 from efpn_d2.core.outputs import RECEIPTS, adopt, numbered
+from efpn_d2.inference.graphs import ModelFile
 
 FINAL, BEST, MODEL_FILE = "model_final.pth", "model_best.pth", "model.safetensors"
 CONFIG_FILE, METRICS_FILE, LOSS_PLOT, POINTER = "config.yaml", "metrics.json", "losses.png", "last_checkpoint"
@@ -24,6 +25,7 @@ REPORT_FILES = (
     "worst_scenes.jpg",
 )
 OF_THE_RUN = ("run",)  # the sources, in the sense of `outputs`, of a run's own files
+CHECKPOINT_KEY = "efpn_checkpoint"  # in a run's model file: the fingerprint of the checkpoint with its weights
 _OWNER_VERSION = 1
 _TRAINED_HERE = "trained here"
 _LOCK_PATIENCE = 2  # seconds, for a killed run to let go
@@ -31,6 +33,21 @@ _LOCK_PATIENCE = 2  # seconds, for a killed run to let go
 
 def is_periodic(name: str) -> bool:
     return re.fullmatch(r"model_\d+\.pth", name) is not None
+
+
+def model_file_of(model: Path) -> ModelFile | None:
+    """`model` itself if it is one. For a run, the one that holds the weights of its newest checkpoint."""
+    newest = RunFolder(model).trained_model() if model.is_dir() else model
+    if not (newest and newest.is_file()):
+        return None
+    if newest.suffix.lower() == ".safetensors":
+        return ModelFile(newest)
+    with suppress(UserError):
+        if model.is_dir() and (file := ModelFile(model / MODEL_FILE)).metadata.get(CHECKPOINT_KEY) == fingerprint(
+            newest
+        ):
+            return file
+    return None
 
 
 class RunFolder:

@@ -34,8 +34,15 @@ def checkpoint_bytes(content: Mapping[str, Any]) -> memoryview:
     return buffer.getbuffer()
 
 
-def write_model(path: Path, cfg: CfgNode, tensors: Mapping[str, Tensor], sources: Sources = ()) -> None:
-    """One self-describing file to predict with."""
-    content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, describe_for_sharing(cfg))
+def write_model(
+    path: Path,
+    cfg: CfgNode,
+    tensors: Mapping[str, Tensor],
+    sources: Sources = (),
+    more: Mapping[str, str] | None = None,
+) -> None:
+    """One self-describing file to predict with. `more` joins its metadata."""
+    on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    content = save(on_cpu, {**describe_for_sharing(cfg), **(more or {})})
     with saving(path, sources, durable=True) as partial:
         partial.write_bytes(content)

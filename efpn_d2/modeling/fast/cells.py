@@ -80,8 +80,9 @@ def two_nearest(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
 def weighted_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """For (M, T) `rows` and `weights`, the M weighted sums of T rows of `table`."""
     weights = weights.to(table.dtype)
-    # embedding_bag exports as a slow loop, and has no bf16 gradient for its weights on CUDA.
-    if torch.jit.is_tracing() or (table.is_cuda and weights.requires_grad):
+    if torch.jit.is_tracing():  # embedding_bag exports as a slow loop
+        return (weights[:, None] @ F.embedding(rows, table))[:, 0]
+    if table.is_cuda and weights.requires_grad:  # and there it has no bf16 gradient for its weights
         taps = zip(rows.unbind(1), weights.unbind(1))  # one at a time, to hold one copy of the result and not T
         return reduce(torch.add, (F.embedding(row, table) * weight[:, None] for row, weight in taps))
     return F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")

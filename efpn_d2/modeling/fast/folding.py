@@ -33,8 +33,10 @@ class FoldedConv2d(Conv2d):
         return x if self.activation is None else self.activation(x)
 
 
-def fold_frozen_norms(model: nn.Module) -> None:
+def fold_batch_norms(model: nn.Module) -> None:
+    """Those whose statistics stay as they are: the frozen ones, and all of a model that is not training."""
+    fixed = FrozenBatchNorm2d if model.training else FrozenBatchNorm2d | nn.BatchNorm2d
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) is Conv2d and isinstance(child.norm, FrozenBatchNorm2d):
+            if type(child) is Conv2d and isinstance(child.norm, fixed):
                 setattr(parent, name, FoldedConv2d(child))

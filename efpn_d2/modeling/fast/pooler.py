@@ -32,6 +32,7 @@ class AlignedPooler(ROIPooler):
         super().__init__(output_size, scales, sampling_ratio, "ROIAlignV2", canonical_size, canonical_level)
         self.scales = scales
         self.sampling_ratio = sampling_ratio
+        self.traces_as_lookup = False  # an exported graph gains by it only where the cells are bytes
 
     @classmethod
     def replacing(cls, stock: ROIPooler) -> "AlignedPooler | None":
@@ -49,7 +50,7 @@ class AlignedPooler(ROIPooler):
 
     def forward(self, levels: list[Tensor], boxes: list[Boxes]) -> Tensor:
         """(R, C, B, B), from the pyramid's levels and each image's boxes."""
-        if levels[0].is_cuda or not self.sampling_ratio or torch.jit.is_tracing():
+        if levels[0].is_cuda or not self.sampling_ratio or (torch.jit.is_tracing() and not self.traces_as_lookup):
             # Under autocast the kernel would round the boxes to the features' type.
             with torch.autocast(levels[0].device.type, enabled=False):
                 return super().forward([level.float() for level in levels], boxes)
@@ -71,7 +72,7 @@ class AlignedPooler(ROIPooler):
         weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]
         per_bin = (2 * self.sampling_ratio) ** 2
         bins = weighted_rows(table.rows, rows.reshape(-1, per_bin), weights.reshape(-1, per_bin))
-        return bins.reshape(len(rois), *self.output_size, table.rows.shape[1]).permute(0, 3, 1, 2)
+        return bins.reshape(-1, *self.output_size, table.rows.shape[1]).permute(0, 3, 1, 2)
 
     def _taps(self, start: Tensor, end: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
         """Along one axis, the cells that each bin of each RoI reads and their weights: both (R, B, T)."""
