@@ -44,6 +44,7 @@ TINY = {
     "EFPN.CROPS.SIZE": 96,
     "EFPN.CLUSTER_ANCHORS": False,
     "EFPN.ORIENTED": False,
+    "EFPN.TEST.INT8": False,
 }
 
 # Enough for a tiny model to learn the synthetic scenes well, in about a minute.

@@ -5,7 +5,7 @@ import pytest
 from support import GUIDED, ONE_BOX_HEAD, tiny_config
 
 from efpn_d2 import Detector, Trainer
-from efpn_d2.engine import export
+from efpn_d2.engine.exporting.tracing import TileGraph
 from efpn_d2.formats.synthetic import synthetic_scene
 
 
@@ -31,8 +31,8 @@ def test_both_generators_export_and_survive_having_no_proposals(synthetic, efpn,
 
 
 def test_a_graph_that_disagrees_is_not_kept(trained_run, efpn, monkeypatch):
-    forward = export.TileGraph.forward
-    monkeypatch.setattr(export.TileGraph, "forward", lambda self, image, least: forward(self, image.flip(2), least))
+    forward = TileGraph.forward
+    monkeypatch.setattr(TileGraph, "forward", lambda self, image, least: forward(self, image.flip(2), least))
     status, output = efpn("export", "--model", trained_run, "--out", "m.onnx")
     assert status == 1 and "not kept" in output and not list(Path().glob("*.onnx"))
 

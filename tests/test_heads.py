@@ -40,7 +40,7 @@ def pyramid(images=2):
 
 @settings(max_examples=20)
 @given(st.integers(0, 999), st.integers(1, 60))
-def test_matching_in_clusters_equals_matching_all_pairs(seed, count):
+def test_matching_in_parts_equals_matching_all_pairs(seed, count):
     boxes, candidates = tensor(random_boxes(count, 200, 10, 60, seed)), tensor(random_boxes(800, 200, 10, 60, seed + 1))
     matcher = Matcher([0.3, 0.6], [0, -1, 1])
     index, labels = matcher(pairwise_iou(Boxes(boxes), Boxes(candidates)))

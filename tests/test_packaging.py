@@ -3,11 +3,14 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 from zipfile import ZipFile
 
+import numpy as np
 import pytest
-from support import ROOT, tiny_options
+from PIL import Image
+from support import ROOT, put_geotiff, tiny_options
 
 
 @pytest.fixture(scope="module")
@@ -67,20 +70,33 @@ def test_without_detectron2_one_message_says_how_to_get_it():
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "conda-forge" in result.stderr
 
 
-def test_scenes_need_neither_pytorch_nor_detectron2(synthetic, trained_run, exported):
-    blocked, data = (
-        "sys.modules.update(dict.fromkeys(['torch', 'torchvision', 'detectron2', 'fvcore']))",
-        str(synthetic),
-    )
-    for command in (
-        ["inspect", data],
-        ["tile", f"{data}:val", "--out", "tiles"],
-        ["convert", f"{data}:val", "--format", "yolo", "--out", "converted"],
-        ["predict", f"{data}:val", "--model", str(exported), "--out", "found", "--format", "dota"],
-        ["score", "found", data, "--plot", "curves.png", "--json", "scores.json"],
-    ):
-        result = as_efpn(blocked, *command)
-        assert result.returncode == 0, result.stderr
+def test_the_plain_install_works_with_no_pytorch_and_tells_nobody(wheel, synthetic, trained_run, exported, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "ORT_", "XDG_"))}
+    venv.create("plain", symlinks=True)
+    install = [sys.executable, "-m", "pip", "--python", "plain", "install", "--no-compile", f"{wheel}[onnx]"]
+    result = subprocess.run(install, env=environment, capture_output=True, text=True)
+    if result.returncode and "Retrying" in result.stderr:
+        pytest.skip("needs a package index")
+    assert result.returncode == 0, result.stderr
+    installed = {path.name for path in Path("plain").glob("lib/*/site-packages/*")}
+    assert "onnxruntime" in installed and not installed & {"torch", "scipy", "sklearn", "matplotlib", "onnx"}
+
+    def efpn(*arguments, status=0):
+        at_home = environment | {"HOME": str(tmp_path / "home")}
+        result = subprocess.run(["plain/bin/efpn", *arguments], env=at_home, capture_output=True, text=True)
+        assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
+        return result.stdout + result.stderr
+
+    Path("home").mkdir()
+    deep = 40 * np.array(Image.open(next(synthetic.glob("val/images/*"))), np.uint16)
+    assert "in int8" in efpn("predict", put_geotiff("map.tif", deep), "--out", "map", "--format", "gpkg", "--review")
+    efpn("inspect", synthetic)
+    efpn("tile", f"{synthetic}:val", "--out", "tiles")
+    efpn("convert", f"{synthetic}:val", "--format", "yolo", "--out", "converted")
+    efpn("predict", f"{synthetic}:val", "--model", exported, "--out", "found", "--format", "dota")
+    efpn("score", "found", synthetic, "--json", "scores.json")
+    assert "efpn_d2[train]" in efpn("score", "found", synthetic, "--plot", "curves.png", status=1)
     (report,) = trained_run.glob("eval/*/scores.json")
     scores, in_pytorch = (json.loads(path.read_text())["mAP"] for path in (Path("scores.json"), report))
     assert scores == pytest.approx(in_pytorch, abs=3)
+    assert not list(Path("home").iterdir())  # where ONNX Runtime's telemetry would keep its identifier

@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from detectron2.utils import comm
+from PIL import Image
 from support import GUIDED, ROOT, put, tiny_config, tiny_options
 
 from efpn_d2 import Trainer, UserError
@@ -101,22 +102,15 @@ def test_a_mistake_on_two_ranks_is_one_line(efpn):
     assert status == 1 and output.splitlines()[-1].startswith("Error: absent is neither")
 
 
-def test_two_ranks_share_a_folder_of_images(trained_run, synthetic, efpn):
-    command = (
-        "predict",
-        synthetic / "val",
-        "--model",
-        trained_run,
-        "--format",
-        "coco",
-        "--device",
-        "cpu",
-        "--score",
-        0.5,
-    )
+def test_two_ranks_share_a_folder_of_images_and_the_tiles_of_a_large_one(trained_run, synthetic, efpn):
+    large = Image.new("RGB", (5000, 3300))
+    large.paste(Image.open(next(synthetic.glob("val/images/*"))), (2300, 1500))
+    large.save("large.jpg")
+    options = "--model", trained_run, "--format", "coco", "--device", "cpu", "--score", 0.5, "--no-preview"
+    command = "predict", synthetic / "val/images", "large.jpg", *options, "--scales", 0.4
     assert efpn(*command, "--out", "one")[0] == efpn(*command, "--out", "two", "--num-gpus", 2)[0] == 0
     one, two = (json.loads(Path(name, "detections.json").read_text()) for name in ("one", "two"))
-    assert len({item["image_id"] for item in two}) == 3
+    assert len({item["image_id"] for item in two}) == 4
     assert list(chain(*(item["bbox"] for item in one))) == pytest.approx(
         list(chain(*(item["bbox"] for item in two))), abs=1
     )

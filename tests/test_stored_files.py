@@ -23,7 +23,7 @@ RELEASES = {
     "0.4.0": ("4ff3391", "efpn_d2.engine.export"),
 }
 IMAGE, CHECKPOINT = "data/val/images/synthetic_val_0.jpg", "model_0000094.pth"
-SETTINGS = {key: value for key, value in TINY.items() if key != "EFPN.ORIENTED"} | {
+SETTINGS = {key: value for key, value in TINY.items() if key not in ("EFPN.ORIENTED", "EFPN.TEST.INT8")} | {
     "DATASETS.TRAIN": "data",
     "DATASETS.TEST": "data",
     "OUTPUT_DIR": "run",

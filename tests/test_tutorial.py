@@ -1,4 +1,4 @@
-"""The tutorial's commands, as they are written. Only the schedule is shortened."""
+"""The tutorial's commands, as they are written. Only the schedule is shortened, and int8 left out."""
 
 import re
 import shlex
@@ -28,6 +28,7 @@ def correct(path):
 
 def test_predict_correct_fine_tune_and_predict_again(efpn, monkeypatch):
     monkeypatch.setattr("efpn_d2.engine.preparation.steps_for", lambda *arguments: 8)
+    monkeypatch.setattr("efpn_d2.engine.run_files.graphs_for_run", lambda *arguments: {})
     printed = []
     for number, block in enumerate(BLOCKS):
         if number == len(BLOCKS) - 1:

@@ -59,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--flip", action="store_true", default=None, help="also detect on the mirrored image")
     parser.add_argument("--no-preview", action="store_true", help="do not draw the detections")
     parser.add_argument("--device", help="cpu, cuda or cuda:N")
-    parser.add_argument("--num-gpus", type=int, default=1, help="ranks that share the images")
+    parser.add_argument(
+        "--num-gpus", type=int, default=1, help="ranks that share the images, and the tiles of large ones"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -98,7 +100,7 @@ def _run_rank(options: dict[str, Any], job: "partial[PredictionJob]") -> None:
     from efpn_d2.api.detector import Detector
     from efpn_d2.api.process import setup_process
     from efpn_d2.engine.ranks import all_gather
-    from efpn_d2.inference.job import Ranks
+    from efpn_d2.inference.sharing import Ranks
 
     rank = comm.get_rank()
     setup_process(logging.ERROR if rank else logging.INFO)  # one rank is enough to introduce the model

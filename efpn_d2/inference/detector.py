@@ -19,6 +19,7 @@ from efpn_d2.inference.prediction import Prediction, require_georeference
 from efpn_d2.inference.resampling import asked_resampling, default_resampling
 from efpn_d2.inference.scenes import OnProgress, SceneDetector, TileModel
 from efpn_d2.inference.settings import ModelSettings
+from efpn_d2.inference.sharing import SharedScene
 
 Score = float | Literal["auto"] | None
 
@@ -69,13 +70,18 @@ class ImageDetector:
         return area if limit is None else only_polygons(shapely.intersection(area, limit))
 
     def detect(
-        self, source: ImageSource, place: Place | None, area: Area = None, on_progress: OnProgress | None = None
+        self,
+        source: ImageSource,
+        place: Place | None,
+        area: Area = None,
+        on_progress: OnProgress | None = None,
+        shared: SharedScene | None = None,
     ) -> Prediction:
         if self.resolution is None:
             resampling = default_resampling(source, self.settings.resolutions, place)
         else:
             resampling = asked_resampling(source, self.resolution, place)
-        found = self._scenes(source, resampling=resampling, area=area, on_progress=on_progress).detections
+        found, _ = self._scenes(source, resampling=resampling, area=area, on_progress=on_progress, shared=shared)
         found = found[self.wanted[found.classes]]
         found = found if self.score is None else found[found.reach(self.thresholds)]
         size = source.width, source.height

@@ -3,9 +3,8 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from efpn_d2.core.areas import window_around
 from efpn_d2.core.console import format_table, progress_bar
@@ -20,6 +19,7 @@ from efpn_d2.inference.detector import ImageDetector
 from efpn_d2.inference.prediction import Prediction
 from efpn_d2.inference.result_files import SCORING_FORMATS, WHOLE_JOB_FORMATS, ResultFiles
 from efpn_d2.inference.scenes import OnProgress
+from efpn_d2.inference.sharing import Ranks, SharedScene, divide
 from efpn_d2.reports.drawing import draw
 from efpn_d2.reports.review import ReviewPage
 
@@ -27,14 +27,6 @@ logger = logging.getLogger(__name__)
 
 _PREVIEW_SIDE = 2048
 _WORK_PER_REWRITE = 20  # files that cover all scenes are rewritten when that costs under a twentieth of the time
-
-
-class Ranks(NamedTuple):
-    """This process among those that share a job. `all_gather` gives every one of them the value of each."""
-
-    own: int = 0
-    total: int = 1
-    all_gather: Callable[[Any], list[Any]] = lambda value: [value]
 
 
 @dataclass
@@ -88,8 +80,9 @@ class PredictionJob:
                 self._page.begin()
         pending = self._take_earlier_results(outcome) if self.skip_done else images
         self.ranks.all_gather(len(self.files.file_names))  # every rank chooses the names before any writes
+        pending = self.ranks.all_gather(pending)[0]  # machines may not all see the same files as done
         try:
-            self._predict_all(pending[self.ranks.own :: self.ranks.total], outcome)
+            self._predict_all(*divide(pending, self.ranks), outcome)
             outcome = _Outcome.join(self.ranks.all_gather(outcome))
         finally:
             self._save_job_results(outcome)
@@ -115,33 +108,47 @@ class PredictionJob:
             )
         return pending
 
-    def _predict_all(self, share: Sequence[Place], outcome: _Outcome) -> None:
+    def _predict_all(self, together: Sequence[Place], alone: Sequence[Place], outcome: _Outcome) -> None:
         next_rewrite = 0.0
+        work = [(place, self.ranks) for place in together] + [(place, Ranks()) for place in alone]
         with progress_bar(self.ranks.own == 0) as bar:
-            images, tiles = bar.add_task("Images", total=len(share)), bar.add_task("Tiles")
-            for place in share:
+            images, tiles = bar.add_task("Images", total=len(work)), bar.add_task("Tiles")
+
+            def show_progress(done: int, total: int) -> None:
+                bar.update(tiles, completed=done, total=total)
+
+            for place, ranks in work:
                 try:
-                    with self.detector.open(place) as image:
-                        self._predict(image, place, outcome, lambda done, n: bar.update(tiles, completed=done, total=n))
+                    with SharedScene(ranks) as shared, self.detector.open(place) as image:
+                        self._predict(image, place, outcome, show_progress, shared)
                 except UserError as error:
                     if len(self.files.images) == 1:
                         raise
-                    logger.error("%s", error)
-                    outcome.failed.append(str(place))
+                    if ranks.own == 0:
+                        logger.error("%s", error)
+                        outcome.failed.append(str(place))
                 if (started := time.monotonic()) >= next_rewrite:
                     self._save_job_results(outcome)
                     next_rewrite = started + _WORK_PER_REWRITE * (time.monotonic() - started)
                 bar.advance(images)
 
-    def _predict(self, image: ImageSource, place: Place, outcome: _Outcome, on_progress: OnProgress) -> None:
+    def _predict(
+        self, image: ImageSource, place: Place, outcome: _Outcome, on_progress: OnProgress, shared: SharedScene
+    ) -> None:
+        """Of the ranks that share an image, the first reports it."""
+        reports = shared.ranks.own == 0
         self.files.check_image(place, image.georeference)
         scene = self._scenes.get(full_path(str(place)))
         area = self.detector.area_in(image, place, scene and scene.area)
         if area is not None and area.is_empty and image.georeference:
-            outcome.outside.append(Raster((image.width, image.height), image.georeference))
+            if reports:
+                outcome.outside.append(Raster((image.width, image.height), image.georeference))
             return
-        _tell_how_it_is_read(image, place)
-        everything = self.detector.detect(image, place, area, on_progress)
+        if reports:
+            _tell_how_it_is_read(image, place)
+        everything = self.detector.detect(image, place, area, on_progress, shared)
+        if not reports:
+            return
         confident, name = everything[everything.reach(self.detector.thresholds)], self.files.file_names[place]
         found = everything if self.files.format in SCORING_FORMATS else confident
         # Saved first, so that a picture which fails loses nothing.

@@ -18,6 +18,7 @@ from efpn_d2.core.polygons import long_side_first
 from efpn_d2.images.source import ImageSource
 from efpn_d2.inference.planning import plan_tiles
 from efpn_d2.inference.settings import ModelSettings
+from efpn_d2.inference.sharing import SharedScene
 from efpn_d2.tiling.grid import Tile
 from efpn_d2.tiling.merging import merge
 from efpn_d2.tiling.parts import discount_parts
@@ -95,6 +96,7 @@ class SceneDetector:
         area: Area = None,
         keep_proposals: bool = False,
         on_progress: OnProgress | None = None,
+        shared: SharedScene | None = None,
     ) -> SceneResult:
         """Detect in a whole image.
 
@@ -102,9 +104,33 @@ class SceneDetector:
             resampling: multiplies every scale, across and down.
             area: only objects whose centre lies in it are found, and little else is read.
             on_progress: gets the tiles done, and their total.
+            shared: the ranks that each take some of the tiles. All get the whole result.
         """
-        pending = plan_tiles(self.settings, image.width, image.height, resampling, area)
+        tiles = plan_tiles(self.settings, image.width, image.height, resampling, area)
         sightings = _Sightings(self.settings.size_ranges, resampling)
+        self._look(image, shared.own_part(tiles) if shared else tiles, sightings, keep_proposals, on_progress)
+        parts = shared.gather(sightings) if shared else [sightings]
+        # In an order of their own, so that equal scores fall the same way with any number of ranks.
+        seen = sorted((pair for part in parts for pair in zip(part.tiles, part.found)), key=lambda pair: pair[0])
+        found = merge([tile for tile, _ in seen], [own for _, own in seen], image.width, image.height)
+        if any(self.model.label_offset):
+            found = _shifted(found, np.divide(self.model.label_offset, resampling), image)
+        if area is not None:
+            found = found[holds_centres(area, found.polygons)]
+        if self.settings.discount_parts:
+            found = discount_parts(found)
+        if found.oriented or self.settings.oriented:  # the second, in case no tile held any data
+            found = replace(found, polygons=long_side_first(found.polygons), oriented=True)
+        return SceneResult(found, sightings.proposals)
+
+    def _look(
+        self,
+        image: ImageSource,
+        pending: list[Tile],
+        sightings: _Sightings,
+        keep_proposals: bool,
+        on_progress: OnProgress | None,
+    ) -> None:
         done, total, overfull = 0, len(pending), 0
         while pending:
             smaller: list[Tile] = []
@@ -127,16 +153,6 @@ class SceneDetector:
                 "MODEL.RPN.POST_NMS_TOPK_TEST and TEST.DETECTIONS_PER_IMAGE.",
                 overfull,
             )
-        found = merge(sightings.tiles, sightings.found, image.width, image.height)
-        if any(self.model.label_offset):
-            found = _shifted(found, np.divide(self.model.label_offset, resampling), image)
-        if area is not None:
-            found = found[holds_centres(area, found.polygons)]
-        if self.settings.discount_parts:
-            found = discount_parts(found)
-        if found.oriented or self.settings.oriented:  # the second, in case no tile held any data
-            found = replace(found, polygons=long_side_first(found.polygons), oriented=True)
-        return SceneResult(found, sightings.proposals)
 
     def _detect(self, pixels: list[np.ndarray]) -> list[dict[Flips, TileResult]]:
         """For each tile, its result in each way that it is laid."""

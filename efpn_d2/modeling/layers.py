@@ -5,6 +5,8 @@ from detectron2.layers import Conv2d, get_norm
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
+from efpn_d2.modeling.fast.group_norm import group_norm
+
 
 class FullPrecisionLinear(nn.Linear):
     """An output layer that stays in fp32 under autocast: in bf16, scores tie and large boxes jitter."""
@@ -17,11 +19,6 @@ class FullPrecisionLinear(nn.Linear):
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             return super().forward(features.flatten(1).float())
-
-
-def group_norm(channels: int) -> nn.GroupNorm:
-    """Groups of 16 channels, where the width allows. PyTorch's CPU kernel is many times slower on smaller ones."""
-    return nn.GroupNorm(channels // 16 if channels % 16 == 0 else 1, channels)
 
 
 def conv(

@@ -1,9 +1,10 @@
-"""Matching anchors or proposals ("candidates") to true boxes, in bounded memory.
+"""Matching anchors or proposals ("candidates") to true boxes, pair by pair.
+
+On a GPU, the host waits a fixed number of times, however many boxes a tile holds.
 
 A box of class IGNORED marks a region that is neither object nor background.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,15 +13,21 @@ from detectron2.modeling.matcher import Matcher
 from detectron2.structures import Instances
 from torch import Tensor
 
+from efpn_d2.modeling.anchor_grid import AnchorGrid
+
 IGNORED = -1
 # A candidate with this share of its area in an ignored region is not background.
 IGNORED_COVER = 0.3
-_PAIRS_AT_ONCE = 1 << 20
+_PAIRS_AT_ONCE = 1 << 22  # on a CPU, where they stay in cache
+_PAIRS_ON_A_GPU = 1 << 28  # two bytes each: 3,000 boxes with every guided anchor of a 1024 px tile
 _NEVER = -1e4  # a logit; -inf would give NaN gradients
 
 
 class Matches(NamedTuple):
-    """For each candidate: its box, its IoU with it, and a label of 1 (object), 0 (background) or -1."""
+    """For each candidate: its box, their IoU, and a label of 1 (object), 0 (background) or -1.
+
+    On an `AnchorGrid`, an IoU under the matcher's lowest threshold may be given as 0.
+    """
 
     box_index: Tensor
     iou: Tensor
@@ -49,75 +56,73 @@ def without_classes(logits: Tensor, labelled: Tensor | None, image: Tensor) -> T
 
 
 @torch.no_grad()
-def match(candidates: Tensor, boxes: Tensor, ignored: Tensor, matcher: Matcher) -> Matches:
-    """Label candidates by the matcher's thresholds.
+def match(
+    candidates: Tensor, boxes: Tensor, ignored: Tensor, matcher: Matcher, grid: AnchorGrid | None = None
+) -> Matches:
+    """Label candidates by the matcher's thresholds. If they are the anchors of a `grid`, that is far quicker.
 
     If it allows low-quality matches, each box also claims one candidate: the best that overlaps it, and
     the nearest among equals. Detectron2 claims every equal, even those with no overlap.
     """
-    columns = candidates.T.contiguous()
-    areas = _area(columns)
-    best_iou = torch.zeros_like(areas)
-    box_index = torch.zeros_like(areas, dtype=torch.long)
-    claims = []
-    for chosen, near, shared in _intersections(columns, boxes):
-        iou = shared / (areas[near] + _area(boxes[chosen].T)[:, None] - shared)
-        top_iou, top_box = iou.max(dim=0)
-        better = top_iou > best_iou[near]
-        best_iou[near[better]] = top_iou[better]
-        box_index[near[better]] = chosen[top_box[better]]
-        if matcher.allow_low_quality_matches:
-            claiming, claimed = _best_and_nearest(iou, boxes[chosen], columns[:, near])
-            claims.append((chosen[claiming], near[claimed]))
+    box, candidate = grid.near(boxes, matcher.thresholds[1]) if grid else _touching(boxes, candidates)
+    own_boxes, own_candidates = boxes[box], candidates[candidate]  # (pairs, 4) each
+    shared = _shared_area(own_boxes, own_candidates)
+    iou = shared / (_area(own_candidates) + _area(own_boxes) - shared)
+    best_iou = _reduced(iou, candidate, len(candidates), "amax")
+    box_index = _reduced(torch.where(iou == best_iou[candidate], box, len(boxes)), candidate, len(candidates), "amin")
+    labels = torch.full_like(box_index, matcher.labels[0])
+    for threshold, label in zip(matcher.thresholds[1:-1], matcher.labels[1:]):
+        labels.masked_fill_(best_iou >= threshold, label)
 
-    thresholds = areas.new_tensor(matcher.thresholds[1:-1])
-    labels = box_index.new_tensor(matcher.labels)[torch.bucketize(best_iou, thresholds, right=True)]
-    for _, near, shared in _intersections(columns, ignored):
-        covered = near[shared.amax(dim=0) >= IGNORED_COVER * areas[near]]
-        labels[covered[labels[covered] == 0]] = -1
-    for claiming, claimed in claims:
+    if len(ignored):
+        region, near = grid.covered(ignored, IGNORED_COVER) if grid else _touching(ignored, candidates)
+        covers = _shared_area(ignored[region], candidates[near]) >= IGNORED_COVER * _area(candidates[near])
+        labels.masked_fill_((labels == 0) & (_reduced(covers.float(), near, len(candidates), "amax") > 0), -1)
+    if matcher.allow_low_quality_matches:
+        offset = own_boxes - own_candidates
+        distance = (offset[:, :2] + offset[:, 2:]).square().sum(dim=1)
+        claims = _claims(box, candidate, iou, distance, len(boxes))
         # Where two boxes claim one candidate, "amax" picks the same winner on every run.
-        box_index.scatter_reduce_(0, claimed, claiming, "amax", include_self=False)
-        labels[claimed] = 1
+        box_index.scatter_reduce_(0, candidate[claims], box[claims], "amax", include_self=False)
+        labels.index_fill_(0, candidate[claims], 1)
     return Matches(box_index, best_iou, labels)
 
 
-def _area(columns: Tensor) -> Tensor:
-    return (columns[2] - columns[0]) * (columns[3] - columns[1])
+def _claims(box: Tensor, candidate: Tensor, iou: Tensor, distance: Tensor, boxes: int) -> Tensor:
+    """The pair that each box claims, if it overlaps anything: the best, then the nearest, then the first."""
+    running = iou >= (_reduced(iou, box, boxes, "amax")[box] * 0.9999).clamp(min=1e-9)
+    for values in (distance, candidate.double()):
+        values = values.masked_fill(~running, torch.inf)
+        running &= values == _reduced(values, box, boxes, "amin")[box]
+    return running.nonzero()[:, 0]
 
 
-def _best_and_nearest(iou: Tensor, boxes: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """The boxes that overlap anything, and the candidate that each claims."""
-    top = iou.amax(dim=1, keepdim=True)
-    box, candidate = (iou >= (top * 0.9999).clamp(min=1e-9)).nonzero(as_tuple=True)
-    offset = boxes[box].T - columns[:, candidate]
-    nearest_first = (offset[:2] + offset[2:]).square().sum(dim=0).argsort(stable=True)
-    order = nearest_first[box[nearest_first].argsort(stable=True)]
-    claiming, counts = box[order].unique_consecutive(return_counts=True)
-    return claiming, candidate[order[counts.cumsum(0) - counts]]
+def _reduced(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:
+    """One value for each of `count` groups, and 0 for an empty one."""
+    return values.new_zeros(count).scatter_reduce_(0, groups, values, how, include_self=False)
 
 
-def _intersections(columns: Tensor, boxes: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield (box indices, candidate indices, their intersection areas) for clusters of nearby boxes.
+def _area(boxes: Tensor) -> Tensor:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
-    A cluster is halved until it and the candidates that reach it make few enough pairs, so a crowded
-    tile costs little time as well as little memory.
-    """
-    everything = [torch.arange(n, device=boxes.device) for n in (len(boxes), columns.shape[1])]
-    pending = [everything] if len(boxes) else []
-    while pending:
-        chosen, near = pending.pop()
-        cluster = boxes[chosen]
-        low, high = cluster[:, :2].amin(dim=0), cluster[:, 2:].amax(dim=0)
-        x0, y0, x1, y1 = columns[:, near]
-        near = near[(x0 < high[0]) & (y0 < high[1]) & (x1 > low[0]) & (y1 > low[1])]
-        if len(chosen) > 1 and len(chosen) * len(near) > _PAIRS_AT_ONCE:
-            longer_axis = int((high - low).argmax())
-            halves = chosen[cluster[:, longer_axis].argsort(stable=True)].chunk(2)
-            pending += [[half, near] for half in halves]
-        elif len(near):
-            x0, y0, x1, y1 = columns[:, near]
-            left, top, right, bottom = cluster.T[:, :, None]
-            widths = (x1.minimum(right) - x0.maximum(left)).clamp_(min=0)
-            heights = (y1.minimum(bottom) - y0.maximum(top)).clamp_(min=0)
-            yield chosen, near, widths.mul_(heights)
+
+def _shared_area(first: Tensor, second: Tensor) -> Tensor:
+    sides = (first[:, 2:].minimum(second[:, 2:]) - first[:, :2].maximum(second[:, :2])).clamp(min=0)
+    return sides[:, 0] * sides[:, 1]
+
+
+def _touching(boxes: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """Every pair of a box and a candidate that overlap."""
+    x0, y0, x1, y1 = candidates.T.contiguous()
+    step = max(1, (_PAIRS_ON_A_GPU if boxes.is_cuda else _PAIRS_AT_ONCE) // max(len(candidates), 1))
+    found = []
+    for index, part in enumerate(boxes.split(step)):
+        left, top, right, bottom = part.T[:, :, None]
+        overlap = x0 < right
+        overlap &= x1 > left
+        overlap &= y0 < bottom
+        overlap &= y1 > top
+        box, candidate = overlap.nonzero().unbind(1)
+        found.append((box + index * step, candidate))
+    box, candidate = map(torch.cat, zip(*found))
+    return box, candidate

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.proposal_generator.proposal_utils import find_top_rpn_proposals
 from detectron2.modeling.proposal_generator.rpn import RPN
 from detectron2.structures import Instances
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from efpn_d2.core.errors import UserError
 from efpn_d2.inference.settings import MOST_PROPOSALS
+from efpn_d2.modeling.anchor_grid import AnchorGrid
 from efpn_d2.modeling.matching import match, split_ignored
 
 _NO_LIMIT = 1 << 30
@@ -52,7 +54,18 @@ class SampledRPN(RPN):
         ours = {"min_objectness": node.MIN_OBJECTNESS, "crowd_objectness": node.CROWD_OBJECTNESS}
         return super().from_config(cfg, input_shape) | ours
 
-    def sample(self, anchors: list[Tensor], targets: list[Instances], favoured: Tensor | None = None) -> Samples:
+    def grid_of(self, levels: list[Tensor]) -> AnchorGrid | None:
+        """None if the anchor generator is not Detectron2's usual one."""
+        generator = self.anchor_generator
+        return AnchorGrid(generator, levels) if type(generator) is DefaultAnchorGenerator else None
+
+    def sample(
+        self,
+        anchors: list[Tensor],
+        targets: list[Instances],
+        favoured: Tensor | None = None,
+        grid: AnchorGrid | None = None,
+    ) -> Samples:
         """Match each image's anchors to its objects and draw the positives and negatives.
 
         Up to half the negatives come from the anchors that the (images, anchors) mask `favoured` marks.
@@ -61,7 +74,7 @@ class SampledRPN(RPN):
         for image, (image_anchors, image_targets) in enumerate(zip(anchors, targets)):
             objects, ignored = split_ignored(image_targets)
             boxes = objects.gt_boxes.tensor
-            matches = match(image_anchors, boxes, ignored, self.anchor_matcher)
+            matches = match(image_anchors, boxes, ignored, self.anchor_matcher, grid)
             positives = draw(matches.labels == 1, int(self.batch_size_per_image * self.positive_fraction))
             wanted = self.batch_size_per_image - len(positives)
             background = matches.labels == 0

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 
 from efpn_d2.core.errors import UserError
 from efpn_d2.modeling.box_outputs import BoxOutputs
+from efpn_d2.modeling.fast.group_norm import group_norm
 from efpn_d2.modeling.fast.pooler import AlignedPooler
 from efpn_d2.modeling.inputs import as_detections
-from efpn_d2.modeling.layers import group_norm
 from efpn_d2.modeling.matching import image_of_each, match, split_ignored, without_classes
 from efpn_d2.modeling.refining.coder import polygon_bounds
 from efpn_d2.modeling.refining.head import Refined, RefiningHead

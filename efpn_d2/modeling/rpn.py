@@ -14,6 +14,7 @@ from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
 from efpn_d2.core.errors import UserError
+from efpn_d2.modeling.anchor_grid import anchors_at
 from efpn_d2.modeling.fast.cells import CellTable
 from efpn_d2.modeling.proposals import SampledRPN
 
@@ -65,10 +66,10 @@ class AerialRPN(SampledRPN):
     def _propose(
         self, levels: list[Tensor], all_logits: list[Tensor], all_deltas: list[Tensor], sizes: list[tuple[int, int]]
     ) -> list[Instances]:
-        anchors_at, proposals = self._anchor_lookups(levels), []
+        lookups, proposals = self._anchor_lookups(levels), []
         for image, size in enumerate(sizes):
             best = []
-            for anchor_at, logit_maps, delta_maps in zip(anchors_at, all_logits, all_deltas):
+            for anchor_at, logit_maps, delta_maps in zip(lookups, all_logits, all_deltas):
                 logits = logit_maps.permute(0, 2, 3, 1).reshape(len(sizes), -1)[image]
                 top = self.top_indices(logits)
                 deltas = delta_maps.permute(0, 2, 3, 1).reshape(-1, 4)[top + image * logits.shape[0]]
@@ -82,12 +83,12 @@ class AerialRPN(SampledRPN):
         if type(generator) is not DefaultAnchorGenerator:
             return [boxes.tensor.__getitem__ for boxes in generator(levels)]
         grids = zip(generator.cell_anchors, generator.strides, (level.shape[-1] for level in levels))
-        return [partial(_anchors_of_grid, *grid, generator.offset) for grid in grids]
+        return [partial(anchors_at, *grid, generator.offset) for grid in grids]
 
     def _losses(
         self, levels: list[Tensor], anchors: Tensor, targets: list[Instances], hardest: Tensor | None
     ) -> dict[str, Tensor]:
-        samples = self.sample([anchors] * len(targets), targets, favoured=hardest)
+        samples = self.sample([anchors] * len(targets), targets, hardest, self.grid_of(levels))
         head = self.rpn_head
         per_cell = head.objectness_logits.out_channels
         patches = CellTable(levels).neighbourhoods(samples.image, samples.position // per_cell)
@@ -98,10 +99,3 @@ class AerialRPN(SampledRPN):
         )
         own = torch.arange(len(hidden), device=hidden.device), samples.position % per_cell
         return self.sampled_losses(samples, logits[own], deltas.unflatten(1, (per_cell, 4))[own], len(targets))
-
-
-def _anchors_of_grid(shapes: Tensor, stride: int, width: int, offset: float, numbers: Tensor) -> Tensor:
-    """Anchors count through the (A, 4) `shapes` of a cell, and then along the rows of cells."""
-    cell, shape = numbers // len(shapes), numbers % len(shapes)
-    x, y = cell % width, cell // width
-    return (torch.stack([x, y, x, y], dim=1) + offset) * stride + shapes[shape]

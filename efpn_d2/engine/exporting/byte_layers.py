@@ -5,26 +5,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from detectron2.modeling import FPN, ResNet
-from detectron2.modeling.backbone.resnet import BasicStem
 from torch import Tensor, nn
 
 from efpn_d2.modeling.backbone import EFPN
 from efpn_d2.modeling.fast.folding import FoldedConv2d, folded_parameters
+from efpn_d2.modeling.fast.group_norm import FastGroupNorm
 from efpn_d2.modeling.fast.pooler import AlignedPooler
+from efpn_d2.modeling.fast.stem import FastStem
 
 _PATCH = 4  # pixels
 _BLOCK = 32  # channels
 _ENOUGH_SAMPLES, _LONGEST_STEP = 512, 7  # cells
 
 
-def use_byte_layers(network: nn.Module, order: list[int]) -> None:
+def use_byte_layers(network: Any, order: list[int]) -> None:
     """In a network whose batch norms are folded. `order` takes a tile's bands to the network's."""
-    trunk = network.backbone.bottom_up if type(network.backbone) in (EFPN, FPN) else None
-    if type(trunk) is ResNet and type(trunk.stem) is BasicStem and isinstance(trunk.stem.conv1, FoldedConv2d):
+    trunk: Any = network.backbone.bottom_up if type(network.backbone) in (EFPN, FPN) else None
+    if type(trunk) is ResNet and type(trunk.stem) is FastStem and isinstance(trunk.stem.conv1, FoldedConv2d):
         trunk.stem = PatchStem(trunk.stem, order, network.pixel_std)
     for parent in list(network.modules()):
         for name, child in parent.named_children():
-            if isinstance(parent, nn.Conv2d) and type(child) is nn.GroupNorm and child.affine:
+            if isinstance(parent, nn.Conv2d) and type(child) in (nn.GroupNorm, FastGroupNorm) and child.affine:
                 setattr(parent, name, SampledGroupNorm(child))
             elif type(child) is FoldedConv2d and BlockConv2d.suits(child):
                 setattr(parent, name, BlockConv2d(child))
@@ -39,7 +40,7 @@ class PatchStem(nn.Module):
     those patches gives the same sums, two output cells at a time.
     """
 
-    def __init__(self, stem: BasicStem, order: list[int], pixel_std: Tensor) -> None:
+    def __init__(self, stem: FastStem, order: list[int], pixel_std: Tensor) -> None:
         super().__init__()
         self.conv1, self.order, self.pixel_std = stem.conv1, order, pixel_std
 
@@ -91,7 +92,7 @@ class SampledGroupNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         cells = x.permute(0, 2, 3, 1).reshape(-1, self.channels)
         count: Any = cells.shape[0]  # a tensor while tracing
-        step = (count / _ENOUGH_SAMPLES).clamp(1, _LONGEST_STEP).long()
+        step = (torch.as_tensor(count) / _ENOUGH_SAMPLES).clamp(1, _LONGEST_STEP).long()
         sample = cells.index_select(0, torch.arange(0, count, step)).float()
         group = torch.arange(self.channels) // (self.channels // self.groups)
         over_group = (group[:, None] == group) * (self.groups / self.channels)

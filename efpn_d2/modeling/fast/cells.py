@@ -5,6 +5,7 @@ N: images.  L: levels.  K: cells in one image's pyramid.  C: channels.  M: chose
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -85,4 +86,29 @@ def weighted_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     if table.is_cuda and weights.requires_grad:  # and there it has no bf16 gradient for its weights
         taps = zip(rows.unbind(1), weights.unbind(1))  # one at a time, to hold one copy of the result and not T
         return reduce(torch.add, (F.embedding(row, table) * weight[:, None] for row, weight in taps))
+    if table.is_cpu and table.requires_grad and not weights.requires_grad:
+        return _WeightedRows.apply(table, rows, weights)
     return F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
+
+
+class _WeightedRows(torch.autograd.Function):
+    """The table's gradient is the same lookup turned round, which is four times as fast as PyTorch's own."""
+
+    @staticmethod
+    def forward(context: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        context.save_for_backward(rows, weights)
+        context.table_rows = len(table)
+        return F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows, weights = context.saved_tensors
+        taps = rows.flatten().argsort(stable=True)  # by the row that they read
+        counts = rows.flatten().bincount(minlength=context.table_rows)
+        sums, tap_weights = taps.div(rows.shape[1], rounding_mode="trunc"), weights.flatten()[taps]
+        starts = counts.cumsum(0) - counts
+        return (
+            F.embedding_bag(sums, gradient.contiguous(), starts, per_sample_weights=tap_weights, mode="sum"),
+            None,
+            None,
+        )

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from efpn_d2.modeling import compat
 from efpn_d2.modeling.fast.folding import FoldedConv2d, folded_parameters
+from efpn_d2.modeling.fast.stem import FastStem, pool_after_relu
 from efpn_d2.modeling.roi_heads import GroupNormBoxHead
 from efpn_d2.modeling.trunks import TimmTrunk
 
@@ -83,6 +84,15 @@ class FusedBlock(nn.Module):
         return self.last(hidden, x) if self.first else self.last.add_to(x, hidden)
 
 
+class FusedStem(nn.Module):
+    def __init__(self, stem: BasicStem, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.conv1 = FusedConv(stem.conv1, dtype, relu=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return pool_after_relu(self.conv1(x))
+
+
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
     """A frozen copy that takes no memory for weights. They may be replaced, but not written to."""
     views = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
@@ -100,8 +110,8 @@ def _fuse_children(parent: nn.Module, dtype: torch.dtype) -> None:
     for position, (name, child) in enumerate(parent.named_children()):
         if type(child) in (BasicBlock, BottleneckBlock):
             setattr(parent, name, FusedBlock(child, dtype, first=position == 0))
-        elif type(child) is BasicStem and isinstance(child.conv1, nn.Conv2d):
-            setattr(parent, name, nn.Sequential(FusedConv(child.conv1, dtype, relu=True), nn.MaxPool2d(3, 2, 1)))
+        elif type(child) in (BasicStem, FastStem) and isinstance(child.conv1, nn.Conv2d):
+            setattr(parent, name, FusedStem(child, dtype))
         elif _is_plain_convolution(child):
             setattr(parent, name, FusedConv(child, dtype))
         elif not isinstance(child, TimmTrunk):  # some of timm's modules reach into their layers

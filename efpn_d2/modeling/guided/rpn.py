@@ -15,6 +15,7 @@ from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
 from efpn_d2.core.errors import UserError
+from efpn_d2.modeling.anchor_grid import AnchorGrid
 from efpn_d2.modeling.fast.cells import CellTable
 from efpn_d2.modeling.guided.head import GuidedAnchoringHead
 from efpn_d2.modeling.guided.targets import bounded_iou_loss, location_targets
@@ -162,9 +163,11 @@ class GuidedAnchoringRPN(SampledRPN):
         loss = sigmoid_focal_loss(locations, (wanted == 1).float(), alpha=0.25, gamma=2)
         return (loss * weights).sum() / (locations.numel() / 200)
 
-    def shape_matches(self, sample_shapes: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    def shape_matches(
+        self, sample_shapes: Tensor, boxes: Tensor, grid: AnchorGrid | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The cells whose best sample shape matches a box, and that box for each."""
-        matches = match(sample_shapes, boxes, boxes[:0], self.anchor_matcher)
+        matches = match(sample_shapes, boxes, boxes[:0], self.anchor_matcher, grid)
         per_cell = self.anchor_generator.num_anchors[0]
         quality, best = torch.where(matches.labels == 1, matches.iou, -1).reshape(-1, per_cell).max(dim=1)
         cells = (quality >= 0).nonzero()[:, 0]
@@ -172,9 +175,9 @@ class GuidedAnchoringRPN(SampledRPN):
 
     def _shape_loss(self, levels: list[Tensor], table: CellTable, shapes: Tensor, boxes: list[Tensor]) -> Tensor:
         sample_shapes = torch.cat([level.tensor for level in self.anchor_generator(levels)])
-        predicted, wanted = [], []
+        grid, predicted, wanted = self.grid_of(levels), [], []
         for image_shapes, image_boxes in zip(shapes, boxes):
-            cells, matched = self.shape_matches(sample_shapes, image_boxes)
+            cells, matched = self.shape_matches(sample_shapes, image_boxes, grid)
             base = self.base_sizes[table.locate(cells)[0], None]
             predicted.append(image_shapes[cells])
             wanted.append(((matched[:, 2:] - matched[:, :2]) / base).log())
