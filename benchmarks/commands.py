@@ -3,14 +3,17 @@
 import shutil
 import subprocess
 import sys
+import venv
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from PIL import Image
 
-from benchmarks.inputs import mosaic
-from benchmarks.measuring import Cost, Row, Setting, Work, measure
+from benchmarks.inputs import mosaic, write_geotiff
+from benchmarks.measuring import Cost, Row, Setting, Work, in_turns, measure
 from efpn_d2.core.files import make_folder, write_text
+from efpn_d2.modeling.hardware import pick_dtype, precision_name
 
 EFPN = shutil.which("efpn", path=Path(sys.executable).parent) or "efpn"
 _SCENES, _SIDE = 8, 6000
@@ -27,6 +30,24 @@ def rows(setting: Setting) -> Iterator[Row]:
         _time([sys.executable, "-c", code], out),
     )
     yield Row("efpn --help", "", _time([EFPN, "--help"], out))
+
+    plain, megabytes = _install_plain(setting.scratch)
+    Image.fromarray(mosaic(1000)[0]).save(setting.scratch / "small.jpg")
+    geotiffs = (write_geotiff(setting.scratch / f"{side}.tif", side) for side in (1000, 6000))
+    in_pytorch = "--device", "cpu", "--set", "EFPN.PRECISION", precision_name(pick_dtype("auto", torch.device("cpu")))
+    for image in (setting.scratch / "small.jpg", *geotiffs):
+        arguments = "predict", str(image), "--out", str(out)
+        costs = in_turns((_run, [plain, *arguments], out), (_run, [EFPN, *arguments, *in_pytorch], out), rounds=5)
+        work = f"efpn predict {image.name}, plain install of {megabytes:.0f} MB"
+        yield Row(work, "with PyTorch", *(cost._replace(peak_mb=0) for cost in costs))
+
+
+def _install_plain(scratch: Path) -> tuple[str, float]:
+    """Its command, and the megabytes that its whole environment takes on disk."""
+    folder = scratch / "plain"
+    venv.create(folder, with_pip=True, symlinks=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", f"{Path(__file__).parent.parent}[onnx]"], check=True)
+    return str(folder / "bin/efpn"), sum(path.lstat().st_blocks for path in folder.rglob("*")) * 512 / 1e6
 
 
 def _write_scenes(folder: Path) -> Path:

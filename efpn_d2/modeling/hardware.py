@@ -75,8 +75,11 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 def describe_hardware(device: torch.device, dtype: torch.dtype) -> str:
     """Such as "cpu in bf16"."""
     model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
-    precision = next(name for name, value in PRECISIONS.items() if value == dtype)
-    return f"{device}{model} in {precision}"
+    return f"{device}{model} in {precision_name(dtype)}"
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return next(name for name, value in PRECISIONS.items() if value == dtype)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

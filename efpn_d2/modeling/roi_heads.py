@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import (
@@ -29,6 +30,7 @@ from efpn_d2.modeling.refining.head import Refined, RefiningHead
 from efpn_d2.tiling.suppression import suppress
 
 _UNLABELLED_OBJECT_SCORE = 0.5
+_ROW_MULTIPLE = 32
 
 
 @ROI_BOX_HEAD_REGISTRY.register()
@@ -53,7 +55,11 @@ class GroupNormBoxHead(nn.Module):
         return {"input_shape": input_shape, "widths": [node.FC_DIM] * node.NUM_FC}
 
     def forward(self, pooled: Tensor) -> Tensor:
-        return self.layers(pooled.permute(0, 2, 3, 1).flatten(1))  # the pooler's own memory order
+        rows = pooled.permute(0, 2, 3, 1).flatten(1)  # the pooler's own memory order
+        if not rows.is_cpu or torch.jit.is_tracing():
+            return self.layers(rows)
+        # oneDNN compiles and keeps kernels for each number of rows that it meets.
+        return self.layers(F.pad(rows, (0, 0, 0, -len(rows) % _ROW_MULTIPLE)))[: len(rows)]
 
 
 @ROI_HEADS_REGISTRY.register()

@@ -92,7 +92,7 @@ class SampledGroupNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         cells = x.permute(0, 2, 3, 1).reshape(-1, self.channels)
         count: Any = cells.shape[0]  # a tensor while tracing
-        step = (torch.as_tensor(count) / _ENOUGH_SAMPLES).clamp(1, _LONGEST_STEP).long()
+        step: Any = (torch.as_tensor(count) / _ENOUGH_SAMPLES).clamp(1, _LONGEST_STEP).long()
         sample = cells.index_select(0, torch.arange(0, count, step)).float()
         group = torch.arange(self.channels) // (self.channels // self.groups)
         over_group = (group[:, None] == group) * (self.groups / self.channels)
