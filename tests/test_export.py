@@ -5,8 +5,10 @@ import pytest
 from support import GUIDED, ONE_BOX_HEAD, tiny_config
 
 from efpn_d2 import Detector, Trainer
-from efpn_d2.engine.exporting.tracing import TileGraph
+from efpn_d2.engine.exporting.tracing import TileGraph, trace
+from efpn_d2.engine.exporting.weightless import with_constants_folded
 from efpn_d2.formats.synthetic import synthetic_scene
+from efpn_d2.modeling.build import build_fast_model
 
 
 def test_the_export_detects_as_pytorch_does(trained_run, exported):
@@ -49,3 +51,10 @@ def test_a_compact_model_file_detects_as_the_original_does(trained_run, efpn):
     image = synthetic_scene(400, 300, np.random.default_rng(3))[0]
     expected, found = (Detector(m, overrides=["EFPN.PRECISION", "fp32"])(image) for m in (trained_run, "m.safetensors"))
     np.testing.assert_allclose(np.sort(found.boxes, axis=0), np.sort(expected.boxes, axis=0), atol=0.5)
+
+
+def test_a_network_with_equal_tensors_folds():
+    cfg = tiny_config(settings={"MODEL.RESNETS.NORM": "FrozenBN", "MODEL.EFPN.NORM": "GN", "MODEL.EFPN.MBDB": False})
+    folded = with_constants_folded(trace(cfg, build_fast_model(cfg).eval(), for_int8=True)).graph
+    known = {tensor.name for tensor in folded.initializer}
+    assert all(node.input[1] in known for node in folded.node if node.op_type == "Conv")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from safetensors import safe_open
@@ -16,9 +17,12 @@ from efpn_d2 import Detector, UserError
 from efpn_d2.cli import main
 from efpn_d2.engine.exporting import files, traced_model
 from efpn_d2.engine.exporting.int8_check import Verdict, calibration_tiles, judge
+from efpn_d2.engine.exporting.quantizing import quantized
 from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.formats.synthetic import synthetic_scene
-from efpn_d2.inference.graphs import GRAPHS_KEY
+from efpn_d2.inference.graphs import GRAPHS_KEY, Graph
+from efpn_d2.inference.onnx_model import INPUTS
+from efpn_d2.inference.onnx_session import open_session
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.tiling.grid import Tiling
 from efpn_d2.weights.built_in import SHIPPED_MODEL
@@ -92,13 +96,13 @@ def test_a_compact_export_keeps_int8(trained_run, int8_run, efpn):
 def test_an_int8_onnx_file_stands_alone_and_is_kept_only_if_it_passes(trained_run, synthetic, efpn, monkeypatch):
     verdicts = iter([Verdict(False, "it is worse"), Verdict(True, "it is as good")])
     monkeypatch.setattr(traced_model, "judge", lambda *arguments: next(verdicts))
-    made = []
-    quantized = traced_model.TracedModel._quantized
-    monkeypatch.setattr(  # once is enough
-        traced_model.TracedModel,
-        "_quantized",
-        lambda *a, **k: made[0] if made else made.append(quantized(*a, **k)) or made[0],
-    )
+    quantize, made = traced_model.TracedModel._quantized, []
+
+    def only_once(*arguments, **options):
+        made.append(made[0] if made else quantize(*arguments, **options))
+        return made[0]
+
+    monkeypatch.setattr(traced_model.TracedModel, "_quantized", only_once)
     command = "export", "--model", trained_run / "model.safetensors", "--out", "m.onnx", "--int8"
     assert "Give --int8 a folder" in efpn(*command)[1]
     status, output = efpn(*command, f"{synthetic}:val")
@@ -195,3 +199,20 @@ def test_a_model_that_cannot_be_traced_still_ends_its_run(synthetic, efpn):
     assert status == 0 and "only with PyTorch" in output
     with pytest.raises(UserError, match="no int8 form"):
         Detector("run", overrides=["EFPN.PRECISION", "int8"])
+
+
+@pytest.mark.parametrize("both_rectified", [True, False])
+def test_joined_maps_keep_their_relus(both_rectified):
+    class Joined(torch.nn.ModuleList):
+        def forward(self, image, min_score):
+            first, second = (conv(image.float().permute(2, 0, 1)[None] - 128) for conv in self)
+            return torch.cat([first.relu(), second.relu() if both_rectified else second], dim=1).float() + min_score
+
+    torch.manual_seed(0)
+    network, tile = Joined(torch.nn.Conv2d(3, 4, 1) for _ in range(2)), IMAGE[:64, :64].copy()
+    inputs = torch.tensor(tile), torch.tensor(0.0)
+    torch.onnx.export(network, inputs, "m.onnx", input_names=INPUTS, dynamo=False)
+    graph = Graph(quantized(onnx.load("m.onnx"), [tile], 0.0, keep_floats=False).SerializeToString())
+    (found,) = open_session(graph, "cpu").run(None, {name: value.numpy() for name, value in zip(INPUTS, inputs)})
+    expected = network(*inputs).detach().numpy()
+    np.testing.assert_allclose(found, expected, atol=0.03 * np.abs(expected).max())

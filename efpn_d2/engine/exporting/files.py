@@ -1,7 +1,8 @@
 """The files that `efpn export` writes, and the graphs that a run adds to its model file."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -50,24 +51,28 @@ def export(model: str | Path | None, path: Path, changes: Settings, int8: bool =
             kernel.copy_(kernel.half())  # so that the checks see what the file will hold
     if data:
         graphs = _traced(cfg, network).as_metadata(data)
-    else:
-        graphs = _graphs_to_keep(model, changes) or _graphs_if_possible(cfg, network, None)
+    elif not (graphs := _graphs_to_keep(model, changes)):
+        with _doing_without_graphs():
+            graphs = _traced(cfg, network).as_metadata(None)
     tensors = {name: value.half() if name in kernels else value for name, value in network.state_dict().items()}
     write_model(path, cfg, tensors, sources, graphs)
 
 
 def graphs_for_run(cfg: CfgNode, model_file: Path) -> dict[str, str]:
     """The metadata that lets a finished run's model predict in int8, and without PyTorch. Empty if it cannot."""
-    return _graphs_if_possible(*load_network(model_file, {"MODEL.DEVICE": "cpu"}), _int8_data(cfg, ""))
+    with _doing_without_graphs():
+        return _traced(*load_network(model_file, {"MODEL.DEVICE": "cpu"})).as_metadata(_int8_data(cfg, ""))
+    return {}
 
 
-def _graphs_if_possible(cfg: CfgNode, network: nn.Module, data: Int8Data | None) -> dict[str, str]:
+@contextmanager
+def _doing_without_graphs() -> Iterator[None]:
+    """Users' own parts can fail a tracer in any way, and the model is whole without a graph."""
     try:
-        return _traced(cfg, network).as_metadata(data)
-    except Exception as error:  # users' own layers can fail a tracer in any way, and the model is whole without it
+        yield
+    except Exception as error:
         logger.debug("No graph was made.", exc_info=True)
         logger.info("The model will predict only with PyTorch. %s", str(error).partition("\n")[0])
-        return {}
 
 
 def _traced(cfg: CfgNode, network: nn.Module) -> "TracedModel":

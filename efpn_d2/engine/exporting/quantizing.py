@@ -1,6 +1,7 @@
 """A graph in int8, by ONNX Runtime's quantiser."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,6 +58,7 @@ def quantized(
         quantized_model = onnx.load(result)
     del quantized_model.graph.value_info[:]  # the shapes that it inferred mistake some sizes for equal
     _take_shapes_from_bytes(quantized_model.graph)
+    _join_at_one_scale(quantized_model.graph)
     return quantized_model
 
 
@@ -79,6 +81,29 @@ def _take_shapes_from_bytes(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         if node.op_type == "Shape":
             node.input[0] = in_bytes.get(node.input[0], node.input[0])
+
+
+def _join_at_one_scale(graph: onnx.GraphProto) -> None:
+    """Round each part that is made only to be concatenated as the whole is. Joining them is then a plain copy."""
+    maker = {name: node for node in graph.node for name in node.output}
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+
+    def zero_point(node: onnx.NodeProto) -> int:
+        return int(onnx.numpy_helper.to_array(initializers[node.input[2]]))
+
+    readers = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            readers[name].append(node)
+    for whole in (node for node in graph.node if node.op_type == "QuantizeLinear"):
+        joining = maker.get(whole.input[0])
+        for part in joining.input if joining and joining.op_type == "Concat" else ():
+            if part in maker and maker[part].op_type == "DequantizeLinear" and len(readers[part]) == 1:
+                rounding = maker[maker[part].input[0]]
+                # A zero point of 0 may stand for a ReLU, which the quantiser has left out.
+                keeps_relu = zero_point(rounding) > 0 or zero_point(whole) == 0
+                if keeps_relu and maker[rounding.input[0]].op_type in ("Conv", "Add"):
+                    rounding.input[1:] = maker[part].input[1:] = whole.input[1:]
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from efpn_d2.inference.graphs import WEIGHT_PREFIX, Graph
-from efpn_d2.inference.onnx_session import open_session
+from efpn_d2.inference.onnx_session import import_runtime
 
 Nodes = list[onnx.NodeProto]
 
@@ -22,7 +22,7 @@ def with_constants_folded(model: onnx.ModelProto, sparing: Collection[str] = ())
     wanted = sorted(_outputs(constant) & _inputs(others))
     outputs = map(onnx.helper.make_empty_tensor_value_info, wanted)
     folding = _rebuilt(model, constant, model.graph.initializer, outputs)
-    values = open_session(Graph(folding.SerializeToString()), "cpu").run(wanted, {}) if wanted else []
+    values = _evaluated(folding) if wanted else []
     folded = map(numpy_helper.from_array, values, wanted)
     return _rebuilt(model, others, [*model.graph.initializer, *folded], model.graph.output)
 
@@ -43,6 +43,14 @@ def without_kernels(model: onnx.ModelProto, traced: onnx.ModelProto, kernels: Ma
             tensor.ClearField("raw_data")
             taken[name] = kernels[name]
     return Graph(result.SerializeToString(), taken)
+
+
+def _evaluated(model: onnx.ModelProto) -> list[np.ndarray]:
+    """The outputs of a graph with no inputs. Optimising it would lose tensors that are copies of each other."""
+    runtime = import_runtime()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, {})
 
 
 def _divided(graph: onnx.GraphProto, variable: Set[str] = frozenset()) -> tuple[Nodes, Nodes]:
