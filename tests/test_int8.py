@@ -151,6 +151,7 @@ def test_graphs_that_cannot_be_read_get_a_message(changes, message):
 
 
 def test_tiles_side_by_side_give_what_they_give_one_at_a_time(monkeypatch):
+    monkeypatch.setattr("efpn_d2.inference.onnx_model._TILES_WORTH_A_SESSION", 0)
     found = []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
@@ -209,7 +210,7 @@ def test_joined_maps_keep_their_relus(both_rectified):
             return torch.cat([first.relu(), second.relu() if both_rectified else second], dim=1).float() + min_score
 
     torch.manual_seed(0)
-    network, tile = Joined(torch.nn.Conv2d(3, 4, 1) for _ in range(2)), IMAGE[:64, :64].copy()
+    network, tile = Joined(torch.nn.Conv2d(3, 4, 1) for _ in range(2)), np.array(IMAGE)[:64, :64].copy()
     inputs = torch.tensor(tile), torch.tensor(0.0)
     torch.onnx.export(network, inputs, "m.onnx", input_names=INPUTS, dynamo=False)
     graph = Graph(quantized(onnx.load("m.onnx"), [tile], 0.0, keep_floats=False).SerializeToString())

@@ -24,6 +24,7 @@ _ORIENTED_NMS_KEY = "MODEL.AERIAL_HEADS.ORIENTED_NMS_THRESH_TEST"
 _FIXED_IN_THE_GRAPH = ("MODEL.", "TEST.DETECTIONS_PER_IMAGE", "EFPN.PRECISION")
 _FREE_OF_THE_GRAPH = ("MODEL.DEVICE", MIN_SCORE_KEY, _ORIENTED_NMS_KEY)
 _MOST_TILES_AT_ONCE = 32
+_TILES_WORTH_A_SESSION = 24  # opening a second one takes as long as several tiles do
 # Older exports lack these.
 _NEWER_KEYS: dict[str, Any] = {
     "EFPN.VALUE_RANGE": [],
@@ -62,7 +63,7 @@ class OnnxTileModel:
     def __init__(
         self, graph: Graph, changes: Settings, metadata: Mapping[str, str] | None = None, threads: int = 1
     ) -> None:
-        self.graph, changes = graph, dict(changes)
+        self.graph, self.threads, changes = graph, threads, dict(changes)
         self.session = open_session(graph, changes.pop("MODEL.DEVICE", None), threads)
         metadata = metadata or self.session.get_modelmeta().custom_metadata_map
         precision = metadata.get(PRECISION_KEY, "fp32")
@@ -80,15 +81,17 @@ class OnnxTileModel:
         if fixed := _fixed_in_graph(stored, changes):
             raise UserError(f"{fixed[0]} is fixed at {stored[fixed[0]]} in {graph.source}, for ONNX Runtime.")
         self.config = stored | changes
-        self._workers = 1 if on_gpu else min(threads, self.config["EFPN.TEST.BATCH"] or _MOST_TILES_AT_ONCE)
-        self.batch_size = self._workers
+        self.batch_size = 1 if on_gpu else min(threads, self.config["EFPN.TEST.BATCH"] or _MOST_TILES_AT_ONCE)
+        self._tiles_seen = 0
 
     def __call__(self, tiles: Sequence[np.ndarray]) -> list[TileResult]:
         min_score = self.config[MIN_SCORE_KEY]
-        if 2 * len(tiles) <= self._workers or self._workers == 1:
+        self._tiles_seen += len(tiles)
+        fills_the_threads = len(tiles) > max(1, min(self.threads, _MOST_TILES_AT_ONCE) / 2)
+        if not (fills_the_threads and self._tiles_seen > _TILES_WORTH_A_SESSION):
             return [TileResult(self.detect(tile, min_score)) for tile in tiles]
         session = self._one_thread_session
-        with ThreadPoolExecutor(self._workers) as pool:
+        with ThreadPoolExecutor(self.batch_size) as pool:
             return list(pool.map(lambda tile: TileResult(self.detect(tile, min_score, session)), tiles))
 
     def detect(self, tile: np.ndarray, min_score: float, session: Any = None) -> Detections:
