@@ -72,7 +72,8 @@ def test_group_norm_is_where_the_method_puts_it():
     with torch.device("meta"):
         usual, all_gn = (build_backbone(load_config(f"DOTA/efpn_X_101_32x8d{end}.yaml")) for end in ("", "_gn"))
     assert norms(usual.bottom_up) == {"FrozenBatchNorm2d"}
-    assert norms(usual.laterals) == norms(usual.outputs) == norms(all_gn) == {"GroupNorm"}
+    assert norms(usual.laterals) == norms(usual.outputs) == {"FastGroupNorm"}
+    assert norms(all_gn) == {"FastGroupNorm", "GroupNorm"}
     assert all(parameter.requires_grad for parameter in all_gn.parameters())
     assert not hasattr(usual.bottom_up, "res5")
 

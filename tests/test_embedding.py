@@ -96,7 +96,8 @@ def test_stock_training_and_prediction_from_our_model_file(kind, trained_run, wi
     assert len(found) == 20 and found.has("pred_masks") == (kind == "mask")
     torch.testing.assert_close(found.scores, expected.scores, atol=1e-4, rtol=0)
     predictor.model = optimize_for_inference(plain, "bf16")
-    np.testing.assert_allclose(predictor(image)["instances"].scores.numpy(), expected.scores.numpy(), atol=0.02)
+    errors = (predictor(image)["instances"].scores - expected.scores).abs()
+    assert errors.median() < 0.005 and errors.max() < 0.05  # a near tie in NMS moves every later score up a place
 
 
 @pytest.mark.parametrize("name", [CONVNEXT, "timm/resnet34.a1_in1k"])

@@ -53,6 +53,16 @@ def assert_nearly_the_same(found, expected):
     assert np.median(matched) > 0.93 and np.sum(np.less(matched, 0.7)) <= 1
 
 
+def only_once(slow):
+    results = []
+
+    def remembering(*arguments, **options):
+        results.append(results[0] if results else slow(*arguments, **options))
+        return results[0]
+
+    return remembering
+
+
 def with_graphs(source, path, **changes):
     with safe_open(source, "np") as file:
         metadata = file.metadata()
@@ -96,13 +106,8 @@ def test_a_compact_export_keeps_int8(trained_run, int8_run, efpn):
 def test_an_int8_onnx_file_stands_alone_and_is_kept_only_if_it_passes(trained_run, synthetic, efpn, monkeypatch):
     verdicts = iter([Verdict(False, "it is worse"), Verdict(True, "it is as good")])
     monkeypatch.setattr(traced_model, "judge", lambda *arguments: next(verdicts))
-    quantize, made = traced_model.TracedModel._quantized, []
-
-    def only_once(*arguments, **options):
-        made.append(made[0] if made else quantize(*arguments, **options))
-        return made[0]
-
-    monkeypatch.setattr(traced_model.TracedModel, "_quantized", only_once)
+    monkeypatch.setattr(files, "_traced", only_once(files._traced))
+    monkeypatch.setattr(traced_model.TracedModel, "_quantized", only_once(traced_model.TracedModel._quantized))
     command = "export", "--model", trained_run / "model.safetensors", "--out", "m.onnx", "--int8"
     assert "Give --int8 a folder" in efpn(*command)[1]
     status, output = efpn(*command, f"{synthetic}:val")

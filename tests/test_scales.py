@@ -133,7 +133,7 @@ def test_objects_far_larger_than_a_crop_are_found_with_no_settings(efpn):
         split = "val" if index < 3 else "train"
         image.save(put(f"d/{split}/images/{index}.jpg"))
         put(f"d/{split}/labelTxt/{index}.txt", f"{x} {y} {x + 400} {y} {x + 400} {y + 400} {x} {y + 400} dome")
-    assert Trainer(tiny_config("d", settings=FITTED | {"SOLVER.MAX_ITER": 120})).train()["bbox"]["mAP"] > 90
+    assert Trainer(tiny_config("d", settings=FITTED | {"SOLVER.MAX_ITER": 160})).train()["bbox"]["mAP"] > 90
     assert iou(Detector("run")("d/train/images/9.jpg").boxes[:1], np.array([[x, y, x + 400, y + 400]])) > 0.6
 
     # Evaluation takes the scales from the weights, whatever training data the config now names.

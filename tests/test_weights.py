@@ -128,7 +128,9 @@ def test_the_trunks_shape_follows_from_its_weights_and_resumes(synthetic):
     source = scrambled(torchvision.models.resnext50_32x4d())
     torch.save(source.state_dict(), "x50.pth")
     keys = ["MODEL.WEIGHTS", "x50.pth", "DATASETS.TRAIN", synthetic, "OUTPUT_DIR", "run", "SOLVER.MAX_ITER", 1]
-    cfg = load_config("Base-EFPN-lite.yaml", [*keys, "EFPN.CROPS.SIZE", 64, "MODEL.DEVICE", "cpu"])
+    cfg = load_config(
+        "Base-EFPN-lite.yaml", [*keys, "EFPN.CROPS.SIZE", 64, "MODEL.DEVICE", "cpu", "EFPN.TEST.INT8", False]
+    )
     trainer = Trainer(cfg)
     trainer.resume_or_load()
     assert_same_features(trainer.model, source)

@@ -61,7 +61,10 @@ def export(model: str | Path | None, path: Path, changes: Settings, int8: bool =
 def graphs_for_run(cfg: CfgNode, model_file: Path) -> dict[str, str]:
     """The metadata that lets a finished run's model predict in int8, and without PyTorch. Empty if it cannot."""
     with _doing_without_graphs():
-        return _traced(*load_network(model_file, {"MODEL.DEVICE": "cpu"})).as_metadata(_int8_data(cfg, ""))
+        traced, data = _traced(*load_network(model_file, {"MODEL.DEVICE": "cpu"})), _int8_data(cfg, "")
+        if data.judging is None:
+            logger.info("int8 is left out: there is no labelled val split to check it on.")
+        return traced.as_metadata(data if data.judging else None)
     return {}
 
 
