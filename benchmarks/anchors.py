@@ -46,7 +46,7 @@ def objects_without_a_tile(dataset: Dataset, adaptive: bool) -> Counter[str]:
 
 def anchors_per_image(model: Path) -> float:
     """How many anchors are scored at test time, on nwpu_val."""
-    detector: Any = Detector(model)
+    detector: Any = Detector(model, overrides=["EFPN.PRECISION", "fp32"])  # PyTorch, whose layers take hooks
     generator, counts = detector._scenes.model.model.proposal_generator, []
 
     def count(module: Any, inputs: Any, outputs: Any) -> None:

@@ -16,6 +16,7 @@ from efpn_d2.core.files import make_folder, write_text
 from efpn_d2.modeling.hardware import pick_dtype, precision_name
 
 EFPN = shutil.which("efpn", path=Path(sys.executable).parent) or "efpn"
+_CHECKOUT = Path(__file__).parent.parent
 _SCENES, _SIDE = 8, 6000
 
 
@@ -46,7 +47,7 @@ def _install_plain(scratch: Path) -> tuple[str, float]:
     """Its command, and the megabytes that its whole environment takes on disk."""
     folder = scratch / "plain"
     venv.create(folder, with_pip=True, symlinks=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", f"{Path(__file__).parent.parent}[onnx]"], check=True)
+    subprocess.run([folder / "bin/python", "-I", "-m", "pip", "install", "--quiet", f"{_CHECKOUT}[onnx]"], check=True)
     return str(folder / "bin/efpn"), sum(path.lstat().st_blocks for path in folder.rglob("*")) * 512 / 1e6
 
 
