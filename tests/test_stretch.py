@@ -50,7 +50,9 @@ def test_with_a_given_range_a_chip_looks_exactly_as_it_does_in_its_scene(trained
 
 def test_real_objects_are_found_beside_a_cloud_or_fill(real_data):
     detector, encoding = Detector(resolution=0), ENCODINGS["16-bit"]
-    # Of the sure ones: a doubtful box between two courts lies right at the limit of NMS.
+    in_pytorch = Detector(resolution=0, overrides=["EFPN.PRECISION", "fp32"])
+    assert {len(in_pytorch(path)) for path in (real_data / "cases/stretch").iterdir()} == {9}
+    # In int8, of the sure ones: a doubtful box between two courts lies right at the limit of NMS.
     assert {int((detector(path).scores > 0.7).sum()) for path in (real_data / "cases/stretch").iterdir()} == {9}
     found = dict.fromkeys(["clear", "soft clouds", "low fill"], 0)
     for scene in open_dataset("nwpu_val").sample(15):

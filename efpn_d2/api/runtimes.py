@@ -13,7 +13,7 @@ from efpn_d2.inference.onnx_model import MIN_SCORE_KEY, PRECISION_KEY, OnnxTileM
 from efpn_d2.inference.onnx_session import can_use_gpu
 from efpn_d2.inference.scenes import TileModel
 from efpn_d2.inference.settings import ModelSettings
-from efpn_d2.weights.built_in import BUILT_IN, SHIPPED_MODEL
+from efpn_d2.weights.built_in import local_path
 from efpn_d2.weights.run_folder import model_file_of
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/kfd", "/dev/dxg")  # NVIDIA, Jetson, ROCm and WSL
@@ -21,7 +21,7 @@ _GPU_DEVICES = ("/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/kfd", "/dev/dxg")  # 
 
 def open_model(model: str | Path | None, changes: Settings, min_score: float) -> tuple[TileModel, ModelSettings]:
     """It will report scores down to `min_score` at least."""
-    path = SHIPPED_MODEL if model in (None, BUILT_IN) else Path(str(model)).expanduser()
+    path = local_path(model)
     if path.suffix.lower() == ".onnx":
         return _with_settings(OnnxTileModel(Graph(path, source=str(path)), changes, threads=cpu_threads()), min_score)
 

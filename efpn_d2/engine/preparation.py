@@ -125,7 +125,6 @@ def _settle_orientation(cfg: CfgNode, train: Dataset, users_samples: bool) -> No
 
 def _settle_anchors(cfg: CfgNode, train: Dataset) -> None:
     """A trained proposal stage is worth more than new anchors, unless its own are far from these objects."""
-
     anchors = on_main_rank(lambda: fit_anchors(cfg, train))
     if on_main_rank(lambda: has_trained_proposals(cfg)) and (ignores_anchors(cfg) or anchors.previous_ones_fit):
         cfg.EFPN.CLUSTER_ANCHORS = False

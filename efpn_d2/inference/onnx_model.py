@@ -36,6 +36,10 @@ _NEWER_KEYS: dict[str, Any] = {
 }
 
 
+def graph_inputs(tile: np.ndarray, min_score: float) -> dict[str, np.ndarray]:
+    return dict(zip(INPUTS, (np.ascontiguousarray(tile), np.array(min_score, np.float32))))
+
+
 def output_names(oriented: bool) -> tuple[str, ...]:
     return "polygons" if oriented else "boxes", "scores", "classes"
 
@@ -95,9 +99,8 @@ class OnnxTileModel:
             return list(pool.map(lambda tile: TileResult(self.detect(tile, min_score, session)), tiles))
 
     def detect(self, tile: np.ndarray, min_score: float, session: Any = None) -> Detections:
-        inputs = dict(zip(INPUTS, (np.ascontiguousarray(tile), np.array(min_score, np.float32))))
         oriented = self.config["EFPN.ORIENTED"] is True
-        shapes, scores, classes = (session or self.session).run(output_names(oriented), inputs)
+        shapes, scores, classes = (session or self.session).run(output_names(oriented), graph_inputs(tile, min_score))
         if not oriented:
             return Detections.from_boxes(shapes.astype(float), scores.astype(float), classes)
         found = Detections(shapes.astype(float), scores.astype(float), classes, oriented=True)

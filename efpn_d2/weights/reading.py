@@ -18,7 +18,7 @@ from efpn_d2.config.loading import stored_config
 from efpn_d2.core.errors import UserError, require_for_training
 from efpn_d2.core.settings import stored_settings
 from efpn_d2.modeling.compat import quiet_iopath
-from efpn_d2.weights.built_in import BUILT_IN, SHIPPED_MODEL
+from efpn_d2.weights.built_in import local_path
 
 _SUFFIXES = (".pth", ".pt", ".pkl", ".safetensors", ".bin", ".onnx")
 
@@ -56,7 +56,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 def fetch(source: str) -> Path:
     """The local file for a path, a URL, a detectron2:// address, a Hugging Face name or "builtin"."""
-    path = SHIPPED_MODEL if source == BUILT_IN else Path(source).expanduser()
+    path = local_path(source)
     if path.is_file():
         return path
     try:

@@ -42,11 +42,10 @@ def model_file_of(model: Path) -> ModelFile | None:
         return None
     if newest.suffix.lower() == ".safetensors":
         return ModelFile(newest)
-    with suppress(UserError):
-        if model.is_dir() and (file := ModelFile(model / MODEL_FILE)).metadata.get(CHECKPOINT_KEY) == fingerprint(
-            newest
-        ):
-            return file
+    if model.is_dir():
+        with suppress(UserError):  # the checkpoint will do without it
+            file = ModelFile(model / MODEL_FILE)
+            return file if file.metadata.get(CHECKPOINT_KEY) == fingerprint(newest) else None
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
 from efpn_d2.config.loading import thawed
 from efpn_d2.core.outputs import Sources, saving
@@ -25,6 +25,11 @@ def describe_for_sharing(cfg: CfgNode) -> dict[str, str]:
     cfg.OUTPUT_DIR, cfg.MODEL.WEIGHTS = "output", ""
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (), ()
     return describe(cfg)
+
+
+def kernels_of(network: nn.Module) -> dict[str, Tensor]:
+    """The large tensors: those that a compact file holds in fp16, and that its graphs take from it."""
+    return {name: value for name, value in network.named_parameters() if value.ndim > 1}
 
 
 def checkpoint_bytes(content: Mapping[str, Any]) -> memoryview:

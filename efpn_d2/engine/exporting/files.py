@@ -21,9 +21,9 @@ from efpn_d2.engine.models import load_network
 from efpn_d2.images.finding import full_path
 from efpn_d2.inference.graphs import GRAPHS_KEY
 from efpn_d2.inference.onnx_model import LABEL_OFFSET_KEY, graph_follows
-from efpn_d2.weights.built_in import SHIPPED_MODEL
+from efpn_d2.weights.built_in import local_path
 from efpn_d2.weights.run_folder import RunFolder, model_file_of
-from efpn_d2.weights.writing import write_model
+from efpn_d2.weights.writing import kernels_of, write_model
 
 if TYPE_CHECKING:
     from efpn_d2.engine.exporting.traced_model import TracedModel
@@ -45,7 +45,7 @@ def export(model: str | Path | None, path: Path, changes: Settings, int8: bool =
             partial.write_bytes(content)
         return
 
-    kernels = {name: value for name, value in network.named_parameters() if value.ndim > 1}
+    kernels = kernels_of(network)
     with torch.no_grad():
         for kernel in kernels.values():
             kernel.copy_(kernel.half())  # so that the checks see what the file will hold
@@ -86,7 +86,7 @@ def _traced(cfg: CfgNode, network: nn.Module) -> "TracedModel":
 
 
 def _graphs_to_keep(model: str | Path | None, changes: Settings) -> dict[str, str]:
-    file = model_file_of(SHIPPED_MODEL if model is None else Path(model).expanduser())
+    file = model_file_of(local_path(model))
     if not (file and file.precisions and graph_follows(file, changes)):
         return {}
     return {key: file.metadata[key] for key in (GRAPHS_KEY, LABEL_OFFSET_KEY)}

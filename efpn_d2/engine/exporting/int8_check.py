@@ -56,7 +56,7 @@ def calibration_tiles(dataset: Dataset, settings: ModelSettings) -> Iterator[np.
             has_objects = np.isin(np.arange(len(tiles)), touching_pairs(windows, scene.labels.boxes)[0])
             best_first = (tiles[index] for index in np.argsort(random.random(len(tiles)) - has_objects))
             for tile in islice((tile for tile in best_first if image.has_data(tile.window, tile.size)), tiles_a_scene):
-                yield np.ascontiguousarray(image.read(tile.window, tile.size))
+                yield image.read(tile.window, tile.size)
 
 
 def judge(cfg: CfgNode, reference: TileModel, int8: TileModel, dataset: Dataset | None) -> Verdict:

@@ -1,7 +1,7 @@
 """A graph in int8, by ONNX Runtime's quantiser."""
 
 import logging
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx
 
-from efpn_d2.inference.onnx_model import INPUTS
+from efpn_d2.inference.onnx_model import graph_inputs
 from efpn_d2.inference.onnx_session import import_runtime
 
 # What a convolution gives stays in bytes through these. `float()` in the source ends that.
@@ -28,7 +28,7 @@ def quantized(
     import_runtime()
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
-    feeds = (dict(zip(INPUTS, (tile, np.array(min_score, np.float32)))) for tile in tiles)
+    feeds = (graph_inputs(tile, min_score) for tile in tiles)
 
     class Reader(CalibrationDataReader):
         def get_next(self) -> dict[str, np.ndarray] | None:
@@ -91,14 +91,11 @@ def _join_at_one_scale(graph: onnx.GraphProto) -> None:
     def zero_point(node: onnx.NodeProto) -> int:
         return int(onnx.numpy_helper.to_array(initializers[node.input[2]]))
 
-    readers = defaultdict(list)
-    for node in graph.node:
-        for name in node.input:
-            readers[name].append(node)
+    readers = Counter(name for node in graph.node for name in node.input)
     for whole in (node for node in graph.node if node.op_type == "QuantizeLinear"):
         joining = maker.get(whole.input[0])
         for part in joining.input if joining and joining.op_type == "Concat" else ():
-            if part in maker and maker[part].op_type == "DequantizeLinear" and len(readers[part]) == 1:
+            if part in maker and maker[part].op_type == "DequantizeLinear" and readers[part] == 1:
                 rounding = maker[maker[part].input[0]]
                 # A zero point of 0 may stand for a ReLU, which the quantiser has left out.
                 keeps_relu = zero_point(rounding) > 0 or zero_point(whole) == 0

@@ -20,7 +20,7 @@ from efpn_d2.inference.graphs import Graph, graphs_as_metadata
 from efpn_d2.inference.onnx_model import LABEL_OFFSET_KEY, PRECISION_KEY, OnnxTileModel
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.modeling.label_offset import label_offset_of
-from efpn_d2.weights.writing import describe_for_sharing
+from efpn_d2.weights.writing import describe_for_sharing, kernels_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class TracedModel:
     def __init__(self, cfg: CfgNode, network: nn.Module) -> None:
         self.cfg, self.network = cfg, network
         self.offset = {LABEL_OFFSET_KEY: " ".join(map(str, label_offset_of(network)))}
-        self.kernels = {name: value.detach().numpy() for name, value in network.named_parameters() if value.ndim > 1}
+        self.kernels = {name: value.detach().numpy() for name, value in kernels_of(network).items()}
         self.traced = trace(cfg, network)
         self.fp32 = without_kernels(with_constants_folded(self.traced), self.traced, self.kernels)
         agreement = require_agreement(cfg, network, self._opened(self.fp32, "fp32"))
