@@ -7,6 +7,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from scipy import ndimage
 from support import labels, one_scene, painted, put, tiny_config
 
 from efpn_d2.core.dataset import Dataset
@@ -14,7 +15,6 @@ from efpn_d2.core.scene import Labels
 from efpn_d2.data.colors import ColorChanges
 from efpn_d2.data.samples import TrainingSamples
 from efpn_d2.data.sampling import build_view_sampler
-from efpn_d2.data.spots import SpotPicker
 from efpn_d2.data.view import View
 from efpn_d2.images.cache import SceneImages
 from efpn_d2.images.opening import open_image
@@ -96,7 +96,8 @@ def test_shuffling_moves_bands_whole(tmp_path):
 def test_a_class_comes_up_by_the_fourth_root_of_its_objects_and_a_crowd_counts_as_its_root():
     crowd = labels([[30 * i, 0, 30 * i + 20, 20] for i in range(256)])  # counts as 16, whose fourth root is 2
     truth = Labels.join([crowd, labels([0, 100, 40, 140], 1)])
-    spots = SpotPicker(tiny_config(settings={"EFPN.TILES.BACKGROUND_SHARE": 0}), one_scene(truth, ("car", "pool")))
+    cfg = tiny_config(settings={"EFPN.TILES.BACKGROUND_SHARE": 0})
+    (spots,) = build_view_sampler(cfg, one_scene(truth, ("car", "pool"))).pickers
     random = np.random.default_rng(0)
     assert np.mean([spots.pick(random).extent[0] == 40 for _ in range(3000)]) == pytest.approx(1 / 3, abs=0.03)
 
@@ -134,3 +135,20 @@ def test_scenes_are_kept_decoded_only_while_there_is_room_and_read_the_same_eith
         with images.open(path) as kept, open_image(path) as fresh:
             assert np.array_equal(*(image.read((5, 9, 70, 60), (40, 90)) for image in (kept, fresh)))
     assert list(images.decoded) == paths[:2]
+
+
+def test_tint_bends_each_band_a_little_and_keeps_black_and_white():
+    ramp, random = np.repeat(np.array([[[0], [64], [255]]], np.uint8), 4, axis=2), np.random.default_rng(0)
+    tinted = np.array([ColorChanges(0, 0, 0, tint=0.5).apply(ramp, random)[0] for _ in range(200)])
+    assert (tinted[:, 0] == 0).all() and (tinted[:, 2] == 255).all()
+    powers = np.log(np.log(tinted[:, 1] / 255) / np.log(64 / 255)) / np.log(1.5)  # of 1.5, in each band's gamma
+    assert 1 < np.abs(powers).max() < 1.36 and 0.4 < np.ptp(powers, axis=1).max() < 0.72
+
+
+def test_greying_and_blur_leave_objects_in_place_and_further_bands_apart():
+    spot = painted([[14, 6, 18, 10]], 32, 32)
+    pixels = np.dstack([spot, spot // 2, spot // 4, np.full_like(spot, 7)])
+    changed = ColorChanges(0, 0, 0, greying=1, blur=1).apply(pixels, np.random.default_rng(0))
+    assert (np.ptp(changed[..., :3], axis=2) == 0).all() and (changed[..., 3] == 7).all()
+    raised = changed[..., 0] - changed[0, 0, 0]
+    assert (raised > 0).sum() > 16 and ndimage.center_of_mass(raised) == pytest.approx((7.5, 15.5), abs=0.1)

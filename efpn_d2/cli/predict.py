@@ -125,6 +125,8 @@ def _result_files(args: argparse.Namespace, options: dict[str, Any]) -> "ResultF
     dataset = None
     if specs:
         dataset = catalog.open_dataset(specs[0]).with_images()
+        if dataset.repeats_an_image:
+            raise UserError(f"Two entries of {specs[0]} have the same image. Predict one split at a time.")
         images += [scene.image for scene in dataset.scenes]
     elif args.format == "coco" and len(images) == len(local) == 1 and catalog.holds_coco_labels(images[0]):
         dataset = catalog.open_dataset(images[0])

@@ -76,6 +76,9 @@ def add_efpn_config(cfg: CfgNode) -> None:
     augment.ROTATION = 0.0  # share of crops turned by an arbitrary angle
     augment.UPRIGHT_ANGLE = 45.0  # the most degrees that upright labels are turned, since they then fit less well
     augment.COLOR = 0.0  # brightness, contrast and saturation vary by up to this share
+    augment.TINT = 0.0  # gamma varies by up to this share, and a little from band to band
+    augment.GREYING = 0.0  # share of samples that lose their colour
+    augment.BLUR = 0.0  # share of samples that are blurred
     augment.BAND_SHUFFLE = 0.0  # share of samples whose three bands change places
     augment.GREY_INVERSION = 0.0  # share of grey samples that are made negatives
     augment.CHECK_CONTRAST = False  # make no negatives if the objects are always the brighter, or always the darker

@@ -42,6 +42,17 @@ class Dataset:
         return len({scene.name for scene in self.scenes}) < len(self.scenes)
 
     @property
+    def repeats_an_image(self) -> bool:
+        """Whether two entries of a mix have the same one."""
+        taken = {(scene.image, scene.source) for scene in self.scenes if scene.image}
+        return len({image for image, _ in taken}) < len(taken)
+
+    @property
+    def partly_labelled(self) -> bool:
+        """Whether some classes were not labelled in some scenes."""
+        return any(scene.labelled_classes is not None for scene in self.scenes)
+
+    @property
     def oriented(self) -> bool:
         return any(scene.oriented for scene in self.scenes)
 

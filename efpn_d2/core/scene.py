@@ -53,6 +53,20 @@ class Labels:
 
 
 @dataclass(frozen=True)
+class Source:
+    """The entry of a mix that a scene came from.
+
+    Attributes:
+        weight: how often training crops come from it, against the weights of the others.
+        zoom: the least and the most that its scenes are resized by, before a crop is cut.
+    """
+
+    name: str = ""
+    weight: float = 1.0
+    zoom: tuple[float, float] = (1.0, 1.0)
+
+
+@dataclass(frozen=True)
 class Scene:
     """One image and its objects, in the frame that image viewers show.
 
@@ -75,6 +89,7 @@ class Scene:
     oriented: bool = False
     labelled_classes: frozenset[str] | None = None
     area: Any = None
+    source: Source = Source()
 
     @property
     def image_id(self) -> int | str:

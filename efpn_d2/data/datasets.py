@@ -101,7 +101,10 @@ def _with_labelled_classes(part: Dataset, labelled_by_any: set[str]) -> Dataset:
     own = frozenset(map(class_key, (*part.classes, *part.sought))) & labelled_by_any
     if own == labelled_by_any:
         return part
-    return replace(part, scenes=[replace(scene, labelled_classes=own) for scene in part.scenes])
+    scenes = [
+        replace(scene, labelled_classes=own) if scene.labelled_classes is None else scene for scene in part.scenes
+    ]
+    return replace(part, scenes=scenes)
 
 
 def evaluation_dataset(cfg: CfgNode, name: str) -> Dataset:

@@ -23,6 +23,8 @@ def _digest(scene: Scene) -> str:
     in_boxes = labels.polygons.clip(labels.boxes[:, None, :2], labels.boxes[:, None, 2:])
     for values in (in_boxes.round(2), labels.classes, labels.difficulty):
         digest.update((values.astype("<f4") + 0).tobytes())  # + 0 turns -0 into 0
+    if scene.source.name:  # a mix also says how its scenes are to be taught
+        digest.update(repr((scene.source.weight, scene.source.zoom, sorted(scene.labelled_classes or ()))).encode())
     return digest.hexdigest()
 
 

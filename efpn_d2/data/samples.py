@@ -44,15 +44,16 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         self.views = build_view_sampler(cfg, dataset)
         self.images = SceneImages(Rendering.from_config(flatten(cfg)))
         augment = cfg.EFPN.AUGMENT
-        self.colors = ColorChanges(augment.COLOR, augment.BAND_SHUFFLE, augment.GREY_INVERSION)
+        self.colors = ColorChanges(
+            augment.COLOR, augment.BAND_SHUFFLE, augment.GREY_INVERSION, augment.TINT, augment.GREYING, augment.BLUR
+        )
         self.format = cfg.INPUT.FORMAT
         self.with_polygons = cfg.EFPN.ORIENTED is True
         self.with_frames = cfg.MODEL.AERIAL_HEADS.LABEL_OFFSET
         self.class_keys = [class_key(name) for name in dataset.classes]
         self.augmentations, self.mapper = list(augmentations), mapper
         self.keep_ignored = understands_ignored_boxes(cfg)
-        partly_labelled = any(scene.labelled_classes is not None for scene in dataset.scenes)
-        if partly_labelled and not understands_unlabelled_classes(cfg):
+        if dataset.partly_labelled and not understands_unlabelled_classes(cfg):
             raise UserError(
                 "The datasets in DATASETS.TRAIN label different classes, and this model would learn each one's "
                 "objects as background in the others. Use AerialRCNN with AerialRPN or GuidedAnchoringRPN, and "

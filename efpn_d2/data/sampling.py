@@ -6,6 +6,7 @@ number of loader workers.
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import replace
 from itertools import chain, compress, islice, repeat
 
@@ -18,6 +19,7 @@ from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.scene import Scene
 from efpn_d2.data.mosaic import Mosaic
+from efpn_d2.data.scales import settle_scales
 from efpn_d2.data.spots import Spot, SpotPicker
 from efpn_d2.data.view import View
 from efpn_d2.tiling.adaptive_scale import training_tiles
@@ -110,13 +112,20 @@ class CropSampler(ViewSampler):
     def __init__(self, cfg: CfgNode, dataset: Dataset) -> None:
         super().__init__(cfg, dataset)
         self.size, self.mosaic_share = cfg.EFPN.CROPS.SIZE, cfg.EFPN.CROPS.MOSAIC
-        self.spots = SpotPicker(cfg, dataset)
+        by_source = defaultdict(list)
+        for scene in dataset.scenes:
+            by_source[scene.source].append(scene)
+        scales = settle_scales(cfg, dataset)
+        self.pickers = [SpotPicker(cfg, replace(dataset, scenes=scenes), scales) for scenes in by_source.values()]
+        weights = np.array([source.weight for source in by_source])
+        self.chances = weights / weights.sum()
 
     def _place(self, index: int, random: np.random.Generator) -> list[View]:
-        first, cell = self.spots.pick(random), self.size // 2
+        picker = self.pickers[random.choice(len(self.pickers), p=self.chances) if len(self.pickers) > 1 else 0]
+        first, cell = picker.pick(random), self.size // 2
         if not (self.mosaic_share and first.fits(cell) and random.random() < self.mosaic_share):
             return [self._crop(first, self.size, random)]
-        others = (self.spots.pick(random) for _ in range(_MOSAIC_TRIES))
+        others = (picker.pick(random) for _ in range(_MOSAIC_TRIES))
         suitable = (spot for spot in others if spot.fits(cell) and _labelled_alike(spot.scene, first.scene))
         spots = islice(chain([first], suitable, repeat(first)), 4)
         return [self._crop(spot, cell, random) for spot in spots]

@@ -11,7 +11,7 @@ from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.geometry import sides
 from efpn_d2.core.scene import CUT, Scene
 from efpn_d2.core.settings import flatten
-from efpn_d2.data.scales import finest_that_fits, settle_scales
+from efpn_d2.data.scales import Scales, finest_that_fits
 from efpn_d2.inference.settings import configured_size_ranges
 from efpn_d2.tiling.size_ranges import SizeRange
 
@@ -34,11 +34,15 @@ class Spot(NamedTuple):
 
 
 class SpotPicker:
-    """The zoom range is that of the finest test scale. An object that a coarser one is to find is shown at that."""
+    """Picks in scenes of one source.
 
-    def __init__(self, cfg: CfgNode, dataset: Dataset) -> None:
+    The zoom range is that of the finest test scale. An object that a coarser one is to find is shown at that.
+    """
+
+    def __init__(self, cfg: CfgNode, dataset: Dataset, scales: Scales) -> None:
         self.scenes, self.crop = dataset.scenes, cfg.EFPN.CROPS.SIZE
-        self.scales, zoom = settle_scales(cfg, dataset)
+        self.scales, zoom = scales
+        self.resizing = self.scenes[0].source.zoom
         self.size_ranges = configured_size_ranges(flatten(cfg))
         self.log_zoom = np.log(zoom)
         self.rotation, self.background_share = cfg.EFPN.AUGMENT.ROTATION, cfg.EFPN.TILES.BACKGROUND_SHARE
@@ -49,22 +53,26 @@ class SpotPicker:
         self.by_class = [np.flatnonzero(classes == label) for label in np.unique(classes)]
         finest = self.size_ranges.get(max(self.scales), SizeRange())
         self.too_long = np.flatnonzero(sides(self.boxes).max(axis=1) > finest.longest)
-        self.running_chances = _chances(self.scene_of, classes).cumsum() if cfg.EFPN.CROPS.BY_OBJECTS else None
+        by_objects = cfg.EFPN.CROPS.BY_OBJECTS and len(classes)
+        self.running_chances = _chances(self.scene_of, classes).cumsum() if by_objects else None
 
     def pick(self, random: np.random.Generator) -> Spot:
         zoom = math.exp(random.uniform(*self.log_zoom))
         angle = random.uniform(-math.pi / 4, math.pi / 4) if random.random() < self.rotation else 0.0
-        if random.random() < self.background_share:
+        least, most = self.resizing
+        resized = least if least == most else math.exp(random.uniform(math.log(least), math.log(most)))
+        if random.random() < self.background_share or not len(self.boxes):
             (scene, centre), extent = self._pick_ground(random), None
             scale = self.scales[random.integers(len(self.scales))]
         else:
             chosen = self._pick_object(random)
             scene, box = self.scenes[self.scene_of[chosen]], self.boxes[chosen]
             centre, extent = (box[:2] + box[2:]) / 2, box[2:] - box[:2]
-            scale = self._scale_for(extent.max(), random)
+            scale = self._scale_for(extent.max() * resized, random)
         angle *= 1 if scene.oriented else self.upright_angle / 45
-        sizes = self.size_ranges.get(scale, SizeRange())
-        return Spot(scene, centre, extent, zoom * scale / max(self.scales), angle, sizes)
+        shortest, longest = self.size_ranges.get(scale, SizeRange())
+        sizes = SizeRange(shortest / resized, longest / resized)  # in the scene as it is stored
+        return Spot(scene, centre, extent, zoom * resized * scale / max(self.scales), angle, sizes)
 
     def _pick_ground(self, random: np.random.Generator) -> tuple[Scene, np.ndarray]:
         """Anywhere; or, half the time, inside an object that the finest scale must learn not to find parts of."""

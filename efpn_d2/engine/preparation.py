@@ -162,10 +162,16 @@ def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
 def _describe_data(cfg: CfgNode, train: Dataset) -> None:
     for part in training_parts(cfg):
         logger.info("Training on %s", part.summary())
-        if (labelled := part.scenes[0].labelled_classes) is not None:
-            unlabelled = [name for name in train.classes if class_key(name) not in labelled]
+        if unlabelled := _never_labelled(part):
             logger.info("%s does not label %s, so it teaches nothing about them.", part.name, ", ".join(unlabelled))
+    if not cfg.EFPN.CROPS.SIZE and {(scene.source.weight, *scene.source.zoom) for scene in train.scenes} != {(1, 1, 1)}:
+        logger.warning("A mix's weight and zoom have no effect on tiles. Set EFPN.CROPS.SIZE to train on crops.")
     for dataset in evaluation_data(cfg):
         logger.info("Testing on %s", dataset.summary())
         if shared := count_shared_images(dataset, train):
             logger.warning("%d test scenes are also training scenes, so their score flatters the model.", shared)
+
+
+def _never_labelled(dataset: Dataset) -> list[str]:
+    by_scene = {scene.labelled_classes for scene in dataset.scenes}
+    return [name for name in dataset.classes if all(own is not None and class_key(name) not in own for own in by_scene)]

@@ -1,14 +1,16 @@
 """A dataset's objects and detections as flat arrays, and which object each detection finds."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from efpn_d2.core.areas import Area, holds_centres
-from efpn_d2.core.dataset import Dataset
+from efpn_d2.core.areas import holds_centres
+from efpn_d2.core.dataset import Dataset, class_key
 from efpn_d2.core.detections import Detections
-from efpn_d2.core.scene import CROWD, CUT, PLAIN, Labels
+from efpn_d2.core.geometry import corners
+from efpn_d2.core.scene import CROWD, CUT, PLAIN, Labels, Scene
 from efpn_d2.core.shapes import Shapes
 from efpn_d2.evaluation.average_precision import first_claims, inside_crowds, nearest_objects
 from efpn_d2.evaluation.protocols import PROTOCOLS
@@ -62,13 +64,23 @@ def gather_truth(dataset: Dataset, protocol: str) -> Truth:
 
 def gather_detections(dataset: Dataset, found: Mapping[str, Detections]) -> tuple[np.ndarray, Detections]:
     """The scene of each detection, and the detections, scene by scene."""
-    parts = [_in_area(found.get(scene.name, Detections()), scene.area) for scene in dataset.scenes]
+    keys = [class_key(name) for name in dataset.classes]
+    parts = [_where_labelled(found.get(scene.name, Detections()), scene, keys) for scene in dataset.scenes]
+    if dataset.oriented:
+        parts = [part if scene.oriented else _laid_level(part) for part, scene in zip(parts, dataset.scenes)]
     return np.repeat(np.arange(len(parts)), [len(part) for part in parts]), Detections.join(parts)
 
 
-def _in_area(found: Detections, area: Area) -> Detections:
-    """Nothing is known of the ground that was not labelled."""
-    return found if area is None else found[holds_centres(area, found.polygons)]
+def _where_labelled(found: Detections, scene: Scene, class_keys: list[str]) -> Detections:
+    """Nothing is known of the ground and the classes that were not labelled."""
+    if scene.labelled_classes is not None:
+        found = found[np.array([key in scene.labelled_classes for key in class_keys])[found.classes]]
+    return found if scene.area is None else found[holds_centres(scene.area, found.polygons)]
+
+
+def _laid_level(found: Detections) -> Detections:
+    """For a mix's upright labels, which cannot judge an angle."""
+    return replace(found, polygons=corners(found.boxes))
 
 
 class Verdicts(NamedTuple):

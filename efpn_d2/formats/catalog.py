@@ -14,12 +14,15 @@ from efpn_d2.core.errors import UserError, suggestion
 from efpn_d2.formats import coco, dota, label_files, labelme, nwpu, predicted, rsod, unlabelled, vector, voc, yolo
 from efpn_d2.formats.folders import SPLITS, Tree, child, split_of
 from efpn_d2.formats.holdout import SIDES, hold_out
+from efpn_d2.formats.mix_file import is_mix_file, read_mix_file
+from efpn_d2.formats.mixing import BUILT_IN_MIX, read_mix
 from efpn_d2.formats.overlooked import count_overlooked
-from efpn_d2.formats.published import PUBLISHED_NAMES, read_published
+from efpn_d2.formats.published import PUBLISHED_NAMES, datasets_home, read_published
 from efpn_d2.formats.vector_files import VECTOR_SUFFIXES
 from efpn_d2.images.finding import full_path
 
 ALL_SPLITS = "all"
+_PACKAGED = {"builtin": BUILT_IN_MIX}  # the data of the built-in model
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ def _parts_of(spec: str) -> tuple[str, str, str] | None:
         before_column, _, column = rest.rpartition("#")
         for path, named_column in ((rest, ""), (before_column, column)):
             hides_a_split = ":" in named_column and not named_split
+            path = str(_PACKAGED[path]) if path in _PACKAGED and not Path(path).exists() else path
             if path and not hides_a_split and Path(path).expanduser().exists():
                 return path, named_column, named_split
     return None
@@ -138,7 +142,7 @@ def _choose_split(path: str, available: list[str], named: str, default: str | No
 def _read(layout: Any, tree: Tree, split: str | None) -> Dataset:
     dataset = layout.read(tree, split)
     # The files of other splits are not overlooked, and each split folder has had its own counted.
-    return dataset if split or layout in (_SplitFolders, predicted) else count_overlooked(dataset, tree)
+    return dataset if split or layout in (_SplitFolders, _Mix, predicted) else count_overlooked(dataset, tree)
 
 
 class _SplitFolders:
@@ -171,11 +175,37 @@ class _SplitFolders:
         return count_overlooked(dataset, outside)
 
 
+class _Mix:
+    """A file that names other datasets."""
+
+    @staticmethod
+    def splits(tree: Tree) -> list[str]:
+        return list(read_mix_file(tree.root).parts)
+
+    @classmethod
+    def read(cls, tree: Tree, split: str | None) -> Dataset:
+        return read_mix(read_mix_file(tree.root), partial(cls.open_part, tree.root.parent), split)
+
+    @staticmethod
+    def open_part(folder: Path, spec: str, split: str) -> Dataset:
+        """A relative path is taken from the mix's folder, or else from that of the published datasets."""
+        if spec in PUBLISHED_NAMES:
+            return open_dataset(spec)
+        for home in (folder, datasets_home()):
+            if parts := _parts_of(whole := str(home / Path(spec).expanduser())):
+                if is_mix_file(Path(parts[0])):
+                    raise UserError(f"{spec} is itself a mix. List its datasets here.")
+                return open_dataset(whole, split)
+        raise UserError(f"{spec} is neither in {folder} nor in {datasets_home()}.{suggestion(spec, PUBLISHED_NAMES)}")
+
+
 def _has_only_images(folder: Path) -> bool:
     return _layout_of(Tree(folder)) in (unlabelled, predicted)
 
 
 def _layout_of(tree: Tree) -> Any:
+    if is_mix_file(tree.root):
+        return _Mix
     if yolo.is_described(tree):  # its data.yaml overrules what the folders suggest
         return yolo
     # In order of how surely a layout is recognised.

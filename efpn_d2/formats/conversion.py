@@ -51,6 +51,8 @@ def convert(splits: Mapping[str, Dataset], format: str, folder: Path) -> None:
             raise UserError(f"{dataset.name} has two scenes of one name. Convert one split at a time.")
         if format != "gpkg" and any(scene.area is not None for scene in dataset.scenes):
             raise UserError(f"Only part of the ground of {dataset.name} is labelled, which only gpkg can record.")
+        if dataset.partly_labelled:
+            raise UserError(f"Some scenes of {dataset.name} do not label every class, which {format} cannot record.")
         if not dataset.labelled:
             logger.warning("The %s split of %s has no labels, and is left out.", split or "one", dataset.name)
             continue

@@ -39,10 +39,14 @@ PUBLISHED = {
 PUBLISHED_NAMES = {f"{family}_{split}": (family, split) for family in PUBLISHED for split in SPLITS}
 
 
+def datasets_home() -> Path:
+    return Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
+
+
 def read_published(name: str) -> Dataset:
     family, split = PUBLISHED_NAMES[name]
     published = PUBLISHED[family]
-    home = Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
+    home = datasets_home()
     root = child(home, published.folder)
     if family.startswith("dota"):
         if folder := child(root, split):

@@ -54,6 +54,8 @@ class TileWriter:
             raise UserError(f"{dataset.name} has two scenes of one name, whose tiles would share names too.")
         if any(scene.area is not None for scene in dataset.scenes):
             raise UserError(f"Only part of the ground of {dataset.name} is labelled, which tiles cannot record.")
+        if dataset.partly_labelled:
+            raise UserError(f"Some scenes of {dataset.name} do not label every class, which tiles cannot record.")
         make_folder(self.folder)
         cores = os.cpu_count() or 1
         # Decoding and encoding release the GIL, so threads are enough.
