@@ -4,13 +4,29 @@ DATASETS:
   TRAIN: [builtin]
   TEST: [builtin]
 MODEL:
+  WEIGHTS: timm/resnet34.a1_in1k
+  BACKBONE:
+    FREEZE_AT: 1
+  RESNETS:
+    DEPTH: 34
+  ROI_BOX_HEAD:
+    FC_DIM: 320  # which keeps the file under 25 MB
   AERIAL_HEADS:
     LABEL_OFFSET: False  # the mix shifts each dataset's labels onto their objects
+DATALOADER:
+  NUM_WORKERS: 0  # each core has a rank
 SOLVER:
-  MAX_ITER: 20000
+  IMS_PER_BATCH: 8
+  REFERENCE_WORLD_SIZE: 0  # the same batch and rate on any number of ranks
+  BASE_LR: 0.0012
+  WARMUP_ITERS: 200
+  MAX_ITER: 8500
+  CHECKPOINT_PERIOD: 500
 EFPN:
+  RESOLUTION: [0.3, 2.0]  # metres. The training images have no georeference to say so
+  UPRIGHT_CLASSES: [airplane, storage-tank, baseball-diamond]  # too few of their labels have an angle
   CROPS:
-    ZOOM: [1.0, 1.0]  # the mix has a range for each dataset
+    ZOOM: [1.4, 1.4]  # the finest scale. The mix has a range for each dataset
   AUGMENT:
     COLOR: 0.4
     TINT: 0.4
@@ -19,6 +35,7 @@ EFPN:
     BAND_SHUFFLE: 0.1
     GREY_INVERSION: 0.0
   TEST:
-    SCALES: [1.0, 0.4]
-    FITTED_SCALES: [1.0, 0.4]  # so each answers only for its own sizes
+    SCALES: [1.4, 0.6, 0.25]
+    FITTED_SCALES: [1.4, 0.6, 0.25]  # so each answers only for its own sizes
+    INT8: False  # the export calibrates it, on the weights as it rounds them
 OUTPUT_DIR: output/builtin

@@ -222,3 +222,8 @@ def test_the_built_in_model_is_judged_on_no_ground_that_it_trains_on(real_data):
     shared = [list(areas.values()) for areas in ground.values() if len(areas) > 1]
     assert len(shared) == 3  # the two marinas and the car park, which are divided into blocks
     assert all(first.intersection(second).area < 1 for first, second in shared)
+
+
+def test_a_misspelt_upright_class_is_refused():
+    with pytest.raises(UserError, match=r"no class shp\. Did you mean ship"):
+        Trainer(tiny_config(mix(train="roads"), settings={"DATASETS.TEST": [], "EFPN.UPRIGHT_CLASSES": ["shp"]}))

@@ -152,3 +152,11 @@ def test_greying_and_blur_leave_objects_in_place_and_further_bands_apart():
     assert (np.ptp(changed[..., :3], axis=2) == 0).all() and (changed[..., 3] == 7).all()
     raised = changed[..., 0] - changed[0, 0, 0]
     assert (raised > 0).sum() > 16 and ndimage.center_of_mass(raised) == pytest.approx((7.5, 15.5), abs=0.1)
+
+
+def test_upright_labels_of_the_classes_that_stay_upright_teach_their_angle():
+    truth = labels([[10, 10, 40, 40], [50, 10, 80, 40]], [0, 1])
+    dataset = one_scene(truth, ("ship", "storage-tank"), (200, 100), put("a.png"))
+    settings = TILES | {"EFPN.ORIENTED": True, "EFPN.UPRIGHT_CLASSES": ["Storage tank"]}
+    instances = TrainingSamples(tiny_config(settings=settings), dataset)[0]["instances"]
+    assert instances.gt_oriented.tolist() == (instances.gt_classes == 1).tolist() and len(instances) == 2

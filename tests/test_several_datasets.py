@@ -26,14 +26,20 @@ def halves(synthetic):
     return {"DATASETS.TRAIN": ["one", "two"]}
 
 
-def test_a_class_that_a_dataset_does_not_label_gets_no_gradient_from_it(synthetic, halves):
+@pytest.mark.parametrize("with_objects", [False, True])
+def test_only_a_labelled_object_counts_against_a_class_that_its_dataset_does_not_label(with_objects, synthetic, halves):
     cfg = Trainer(tiny_config(synthetic, settings=halves)).cfg
     model, batches = Trainer.build_model(cfg), iter(Trainer.build_train_loader(cfg))
-    sample = next(item for batch in batches for item in batch if "one" in Path(item["file_name"]).parts)
+    from_one = (item for batch in batches for item in batch if "one" in Path(item["file_name"]).parts)
+    sample = next(item for item in from_one if (item["instances"].gt_classes != IGNORED).any())
+    if not with_objects:
+        sample["instances"] = sample["instances"][:0]
     with EventStorage():
         sum(model([sample]).values()).backward()
-    taught = model.roi_heads.box_predictor.cls_score.bias.grad[:-1] != 0
-    assert [name for name, is_taught in zip(cfg.EFPN.CLASSES, taught) if is_taught] == ["plane", "vehicle"]
+    labelled = np.isin(cfg.EFPN.CLASSES, ["plane", "vehicle"])
+    for layer in (model.roi_heads.box_predictor.cls_score, model.roi_heads.refining_head.class_logits):
+        pushed_down = layer.bias.grad[:-1].numpy()
+        assert (pushed_down[labelled] != 0).all() and (np.sign(pushed_down[~labelled]) == with_objects).all()
 
 
 def test_the_first_stage_ignores_what_the_second_takes_for_an_unlabelled_class(trained_run, synthetic):

@@ -51,6 +51,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
     ours.CLASSES = []  # empty: those of the training data
     # True, False, or "auto": as the training labels are. None is False, and lets yacs merge any of the three.
     ours.ORIENTED = None
+    ours.UPRIGHT_CLASSES = []  # in an oriented model, upright labels of these teach upright boxes
     ours.PRECISION = "auto"  # or fp32, bf16, fp16
     ours.BANDS = []  # those to read, from 1, with red, green and blue first; empty: all that the training images have
     ours.VALUE_RANGE = []  # black and white, for images of over 8 bits; empty: each image's own

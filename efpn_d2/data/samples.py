@@ -51,6 +51,7 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         self.with_polygons = cfg.EFPN.ORIENTED is True
         self.with_frames = cfg.MODEL.AERIAL_HEADS.LABEL_OFFSET
         self.class_keys = [class_key(name) for name in dataset.classes]
+        self.stays_upright = np.isin(self.class_keys, [class_key(str(name)) for name in cfg.EFPN.UPRIGHT_CLASSES])
         self.augmentations, self.mapper = list(augmentations), mapper
         self.keep_ignored = understands_ignored_boxes(cfg)
         if dataset.partly_labelled and not understands_unlabelled_classes(cfg):
@@ -105,7 +106,7 @@ class TrainingSamples(torch.utils.data.Dataset[Sample | UserError]):
         )
         if self.with_polygons:
             instances.gt_polygons = torch.tensor(targets.polygons, dtype=torch.float32)
-            instances.gt_oriented = torch.full((len(instances),), oriented)
+            instances.gt_oriented = torch.as_tensor(self.stays_upright[targets.classes] | oriented)
         if self.with_frames:
             instances.gt_from_scene = torch.tensor(targets.from_scene, dtype=torch.float32)
         if not self.keep_ignored:

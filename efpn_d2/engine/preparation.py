@@ -11,6 +11,7 @@ from efpn_d2.anchors.fit import fit_anchors
 from efpn_d2.config.checks import check_config
 from efpn_d2.config.loading import set_values, settle_device, thawed
 from efpn_d2.core.dataset import Dataset, class_key
+from efpn_d2.core.errors import UserError, suggestion
 from efpn_d2.core.settings import AUTO, flatten
 from efpn_d2.data.contrast import keeps_its_contrast
 from efpn_d2.data.datasets import classes_in_data, evaluation_data, training_data, training_parts
@@ -108,6 +109,10 @@ def _fit_to(cfg: CfgNode, train: Dataset) -> None:
 
 
 def _settle_orientation(cfg: CfgNode, train: Dataset, users_samples: bool) -> None:
+    known = set(map(class_key, train.classes))
+    for name in map(str, cfg.EFPN.UPRIGHT_CLASSES):
+        if class_key(name) not in known:
+            raise UserError(f"EFPN.UPRIGHT_CLASSES: there is no class {name}.{suggestion(name, train.classes)}")
     if cfg.EFPN.ORIENTED != AUTO:
         cfg.EFPN.ORIENTED = bool(cfg.EFPN.ORIENTED)
         if cfg.EFPN.ORIENTED and not train.oriented:
@@ -163,7 +168,9 @@ def _describe_data(cfg: CfgNode, train: Dataset) -> None:
     for part in training_parts(cfg):
         logger.info("Training on %s", part.summary())
         if unlabelled := _never_labelled(part):
-            logger.info("%s does not label %s, so it teaches nothing about them.", part.name, ", ".join(unlabelled))
+            logger.info(
+                "%s does not label %s, so any there are not taught as background.", part.name, ", ".join(unlabelled)
+            )
     if not cfg.EFPN.CROPS.SIZE and {(scene.source.weight, *scene.source.zoom) for scene in train.scenes} != {(1, 1, 1)}:
         logger.warning("A mix's weight and zoom have no effect on tiles. Set EFPN.CROPS.SIZE to train on crops.")
     for dataset in evaluation_data(cfg):

@@ -79,8 +79,8 @@ class PredictionJob:
             if self.review:
                 self._page.begin()
         pending = self._take_earlier_results(outcome) if self.skip_done else images
-        self.ranks.all_gather(len(self.files.file_names))  # every rank chooses the names before any writes
-        pending = self.ranks.all_gather(pending)[0]  # machines may not all see the same files as done
+        # Every rank chooses the names before any writes. Machines may not all see the same files as done.
+        pending, _ = self.ranks.all_gather((pending, len(self.files.file_names)))[0]
         try:
             self._predict_all(*divide(pending, self.ranks), outcome)
             outcome = _Outcome.join(self.ranks.all_gather(outcome))

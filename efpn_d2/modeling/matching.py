@@ -48,6 +48,7 @@ def image_of_each(per_image: list[Instances], device: torch.device) -> Tensor:
 def without_classes(logits: Tensor, labelled: Tensor | None, image: Tensor) -> Tensor:
     """Take the classes that a RoI's dataset does not label out of its softmax, so that they get no gradient.
 
+    This is for background, which may be an unlabelled object. A labelled one is known to be of no other class.
     `logits` are (RoIs, classes + 1) with the background last, and `labelled` is (images, classes).
     """
     if labelled is None:

@@ -154,7 +154,10 @@ class AerialROIHeads(StandardROIHeads):
         levels = self._levels(features)
         roi_features = self.box_head(self.box_pooler(levels, [rois.proposal_boxes for rois in sampled]))
         logits, deltas = self.box_predictor(roi_features)
-        logits = without_classes(logits, labelled, image_of_each(sampled, logits.device))
+        if labelled is not None:
+            is_object = torch.cat([rois.gt_classes for rois in sampled]) < self.num_classes
+            as_background = without_classes(logits, labelled, image_of_each(sampled, logits.device))
+            logits = torch.where(is_object[:, None], logits, as_background)
         losses = self.box_predictor.losses((logits, deltas), sampled)
         if self.refining_head is not None:
             losses |= self.refining_head.losses(levels, sampled, roi_features, targets, labelled)

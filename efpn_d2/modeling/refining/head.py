@@ -156,8 +156,9 @@ class RefiningHead(nn.Module):
         low, high = _SCORE_RAMP
         score = ((after.iou - low) / (high - low)).clamp(0, 1)
         classes = F.pad(truth.classes, (0, 1))[after.object]  # any class will do where the score is 0
-        log_scores = without_classes(logits, labelled, image).log_softmax(dim=1)
-        class_loss = -(score * log_scores.gather(1, classes[:, None])[:, 0] + (1 - score) * log_scores[:, -1])
+        log_object = logits.log_softmax(dim=1).gather(1, classes[:, None])[:, 0]
+        log_background = without_classes(logits, labelled, image).log_softmax(dim=1)[:, -1]
+        class_loss = -(score * log_object + (1 - score) * log_background)
         judged = (score >= 0.5) | ~after.in_ignored
         count = max(len(rois), 1)
         return {
