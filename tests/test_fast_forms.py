@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, get_norm
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.backbone.resnet import BasicStem
 from detectron2.modeling.matcher import Matcher
@@ -15,13 +15,18 @@ from scipy import ndimage
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from support import random_boxes
+from torch import nn
 
 from efpn_d2.core.groups import linked_groups
 from efpn_d2.engine.exporting.byte_layers import BlockConv2d, PatchStem, SampledGroupNorm
 from efpn_d2.images import clouds
 from efpn_d2.images.bands import channel_order
 from efpn_d2.modeling.anchor_grid import AnchorGrid
+from efpn_d2.modeling.fast import winograd
 from efpn_d2.modeling.fast.cells import weighted_rows
+from efpn_d2.modeling.fast.convolution import use_fast_convolutions
+from efpn_d2.modeling.fast.folding import fold_batch_norms
+from efpn_d2.modeling.fast.fusion import fuse_for_inference
 from efpn_d2.modeling.fast.group_norm import group_norm
 from efpn_d2.modeling.fast.stem import pool_after_relu
 from efpn_d2.modeling.matching import match
@@ -54,6 +59,49 @@ def test_matching_on_the_grid_equals_matching_by_search(seed, count, offset, sid
 def test_pooling_after_relu(height, width, dtype):
     x = torch.randn(2, 3, height, width).to(dtype, memory_format=torch.channels_last).relu()
     assert pool_after_relu(x).equal(F.max_pool2d(x, 3, 2, 1))
+
+
+@settings(max_examples=30)
+@given(SEEDS, st.integers(1, 3), st.integers(1, 14), st.integers(1, 14), st.integers(1, 3), st.booleans())
+def test_winograd_convolution_and_its_gradients(seed, count, height, width, dilation, channels_last):
+    torch.manual_seed(seed)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    shapes = (count, 5, height, width), (7, 5, 3, 3)
+    x, kernel = (torch.randn(shape).contiguous(memory_format=layout).requires_grad_() for shape in shapes)
+    bias, outward = torch.randn(7, requires_grad=True), torch.randn(count, 7, height, width)
+    outputs = winograd.convolve(x, kernel, bias, dilation), F.conv2d(x, kernel, bias, 1, dilation, dilation)
+    torch.testing.assert_close(*outputs, atol=3e-4, rtol=1e-4)
+    gradients = (torch.autograd.grad(y, [x, kernel, bias], outward) for y in outputs)
+    torch.testing.assert_close(*gradients, atol=2e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "suits"),
+    [
+        ({"padding": 1}, True),
+        ({"padding": 2, "dilation": 2}, True),
+        ({"padding": 0}, False),
+        ({"padding": 1, "stride": 2}, False),
+        ({"padding": 1, "groups": 2}, False),
+        ({"padding": (1, 2), "dilation": (1, 2)}, False),
+    ],
+)
+@pytest.mark.parametrize("norm", ["", "GN", "FrozenBN"])
+def test_a_layer_gives_the_same_in_every_fast_form(geometry, suits, norm, monkeypatch):
+    calls, convolve = [], winograd.convolve
+    monkeypatch.setattr(winograd, "_SUITS_CPU", True)
+    monkeypatch.setattr(winograd, "convolve", lambda *arguments: calls.append(1) or convolve(*arguments))
+    model = nn.Sequential(shaken(Conv2d(64, 64, 3, norm=get_norm(norm, 64), activation=F.relu_, **geometry)))
+    x = torch.randn(1, 64, 23, 26)
+    expected = model(x)
+    fold_batch_norms(model)
+    use_fast_convolutions(model)
+    for form in (model, fuse_for_inference(model, torch.float32)):
+        torch.testing.assert_close(form(x), expected, atol=1e-3, rtol=1e-4)
+    assert len(calls) == 2 * suits
+    with torch.autocast("cpu", torch.bfloat16):
+        model(x)
+    assert len(calls) == 2 * suits
 
 
 def test_the_gradient_of_weighted_rows():

@@ -6,6 +6,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from efpn_d2.core.errors import UserError
+from efpn_d2.modeling.fast.convolution import use_fast_convolutions
 from efpn_d2.modeling.fast.folding import fold_batch_norms
 from efpn_d2.modeling.fast.stem import use_fast_stems
 
@@ -17,5 +18,6 @@ def build_fast_model(cfg: CfgNode) -> nn.Module:
     except (AssertionError, KeyError, ValueError) as error:  # how Detectron2 reports a bad setting
         raise UserError(f"The MODEL settings do not fit together: {error}") from error
     fold_batch_norms(model)
+    use_fast_convolutions(model)
     use_fast_stems(model)
     return model.to(memory_format=torch.channels_last)

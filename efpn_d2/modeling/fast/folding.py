@@ -1,8 +1,9 @@
 """Folding frozen BatchNorm into the convolution before it."""
 
-import torch.nn.functional as F
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
+
+from efpn_d2.modeling.fast.convolution import FastConv2d
 
 
 def folded_parameters(layer: Conv2d) -> tuple[Tensor, Tensor]:
@@ -13,23 +14,11 @@ def folded_parameters(layer: Conv2d) -> tuple[Tensor, Tensor]:
     return layer.weight * scale[:, None, None, None], norm.bias + shift * scale
 
 
-class FoldedConv2d(Conv2d):
+class FoldedConv2d(FastConv2d):
     """Scales the weights, which are small, and not the feature map. Trains and saves like the original."""
 
-    def __init__(self, layer: Conv2d) -> None:
-        geometry = {name: getattr(layer, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
-        super().__init__(
-            layer.in_channels,
-            layer.out_channels,
-            norm=layer.norm,
-            activation=layer.activation,
-            device="meta",
-            **geometry,
-        )
-        self.weight, self.bias = layer.weight, layer.bias
-
     def forward(self, x: Tensor) -> Tensor:
-        x = F.conv2d(x, *folded_parameters(self), self.stride, self.padding, self.dilation, self.groups)
+        x = self.convolve(x, *folded_parameters(self))
         return x if self.activation is None else self.activation(x)
 
 
@@ -38,5 +27,5 @@ def fold_batch_norms(model: nn.Module) -> None:
     fixed = FrozenBatchNorm2d if model.training else FrozenBatchNorm2d | nn.BatchNorm2d
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) is Conv2d and isinstance(child.norm, fixed):
+            if type(child) in (Conv2d, FastConv2d) and isinstance(child.norm, fixed):
                 setattr(parent, name, FoldedConv2d(child))

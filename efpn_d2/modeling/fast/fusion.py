@@ -15,12 +15,14 @@ from detectron2.modeling.roi_heads import FastRCNNConvFCHead
 from torch import Tensor, nn
 
 from efpn_d2.modeling import compat
+from efpn_d2.modeling.fast import winograd
+from efpn_d2.modeling.fast.convolution import FastConv2d
 from efpn_d2.modeling.fast.folding import FoldedConv2d, folded_parameters
 from efpn_d2.modeling.fast.stem import FastStem, pool_after_relu
 from efpn_d2.modeling.roi_heads import GroupNormBoxHead
 from efpn_d2.modeling.trunks import TimmTrunk
 
-_CONVOLUTIONS = (nn.Conv2d, Conv2d, FoldedConv2d)
+_CONVOLUTIONS = (nn.Conv2d, Conv2d, FastConv2d, FoldedConv2d)
 
 
 class FusedConv(nn.Module):
@@ -39,17 +41,22 @@ class FusedConv(nn.Module):
         self.kernel = weight.detach().to(dtype, memory_format=torch.channels_last)
         self.shift = None if bias is None else bias.detach().to(dtype)
         self.onednn = weight.is_cpu and compat.onednn_runs(dtype)
+        self.may_take_winograd = dtype == torch.float32 and winograd.suits_layer(layer)
+        self.plain_kernel = self.kernel if self.may_take_winograd else torch.empty(0)  # as it is before packing
         if self.onednn:
             typical_input = [1, layer.in_channels, 64, 64]
             self.kernel = compat.onednn_pack(self.kernel, self.geometry, typical_input)
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
         x = x.to(self.dtype, memory_format=torch.channels_last)
-        in_kernel = self.onednn and self.norm is None and shortcut is None
-        if self.onednn:
+        padding, stride, dilation, groups = self.geometry
+        in_kernel = False
+        if self._takes_winograd(x):
+            x = winograd.convolve(x, self.plain_kernel, self.shift, dilation[0])
+        elif self.onednn:
+            in_kernel = self.norm is None and shortcut is None
             x = compat.onednn_conv(x, self.kernel, self.shift, self.geometry, relu=self.relu and in_kernel)
         else:
-            padding, stride, dilation, groups = self.geometry
             x = F.conv2d(x, self.kernel, self.shift, stride, padding, dilation, groups)
         if self.norm is not None:
             x = self.norm(x)
@@ -61,9 +68,13 @@ class FusedConv(nn.Module):
 
     def add_to(self, shortcut: Tensor, x: Tensor) -> Tensor:
         """`forward(x, shortcut)`, free to overwrite `shortcut`."""
-        if not (self.onednn and self.relu and self.norm is None and shortcut.dtype == x.dtype == self.dtype):
+        fits = self.onednn and self.relu and self.norm is None and shortcut.dtype == x.dtype == self.dtype
+        if not fits or self._takes_winograd(x):
             return self(x, shortcut)
         return compat.onednn_add_conv_(shortcut, x, self.kernel, self.shift, self.geometry)
+
+    def _takes_winograd(self, x: Tensor) -> bool:
+        return self.may_take_winograd and winograd.suits_input(x)
 
 
 class FusedBlock(nn.Module):
