@@ -58,7 +58,7 @@ def is_mix_file(path: Path) -> bool:
 
 def read_mix_file(path: Path) -> MixFile:
     content = read_yaml(path)
-    if content[_VERSION_KEY] != MIX_VERSION:
+    if str(content[_VERSION_KEY]) != str(MIX_VERSION):
         raise UserError(f"{path}: {_VERSION_KEY} must be {MIX_VERSION}. If a newer efpn_d2 wrote the file, upgrade.")
     _refuse_unknown_keys(content, (_VERSION_KEY, "classes", "rename", *SPLITS), str(path))
     classes = class_union(_names(content.get("classes"), f"{path}, classes"))
