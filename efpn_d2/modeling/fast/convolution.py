@@ -1,5 +1,7 @@
 """A convolution that takes the faster way for each input."""
 
+from typing import cast
+
 import torch.nn.functional as F
 from detectron2.layers import Conv2d
 from torch import Tensor, nn
@@ -36,5 +38,5 @@ class FastConv2d(Conv2d):
 def use_fast_convolutions(model: nn.Module) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) is Conv2d and winograd.suits_layer(child):
+            if type(child) is Conv2d and winograd.suits_layer(cast(Conv2d, child)):
                 setattr(parent, name, FastConv2d(child))

@@ -78,7 +78,8 @@ class _Convolution(torch.autograd.Function):
         ctx.save_for_backward(x, kernel_points)  # not the points of x, which take 2.25 times its memory
         ctx.dilation = dilation
         products = _multiply(_to_points(x, "input", dilation), kernel_points.mT)  # (36, patches, out)
-        return _to_cells(products, "output", len(x), *x.shape[2:], dilation)
+        count, _, height, width = x.shape
+        return _to_cells(products, "output", count, height, width, dilation)
 
     @staticmethod
     @once_differentiable
@@ -87,7 +88,8 @@ class _Convolution(torch.autograd.Function):
         points = _to_points(gradient, "output", ctx.dilation)  # (36, patches, out)
         of_x = of_kernel = None
         if ctx.needs_input_grad[0]:
-            of_x = _to_cells(_multiply(points, kernel_points), "input", len(x), *x.shape[2:], ctx.dilation)
+            count, _, height, width = x.shape
+            of_x = _to_cells(_multiply(points, kernel_points), "input", count, height, width, ctx.dilation)
         if ctx.needs_input_grad[1]:
             products = _multiply(points.mT, _to_points(x, "input", ctx.dilation))  # (36, out, in)
             of_kernel = _to_cells(products, "kernel", products.shape[1], 3, 3)
