@@ -21,6 +21,7 @@ RELEASES = {
     "0.2.0": ("1f46e05", "efpn_d2.inference.export"),
     "0.3.0": ("54f993c", "efpn_d2.engine.export"),
     "0.4.0": ("4ff3391", "efpn_d2.engine.export"),
+    "0.6.0": ("6f4e2a8", "efpn_d2.engine.exporting.agreement"),
 }
 IMAGE, CHECKPOINT = "data/val/images/synthetic_val_0.jpg", "model_0000094.pth"
 SETTINGS = {key: value for key, value in TINY.items() if key not in ("EFPN.ORIENTED", "EFPN.TEST.INT8")} | {
@@ -52,14 +53,18 @@ for name in {MODELS}:
 """
 
 
+def check_out(commit, folder, *paths):
+    archive = ["git", "-C", ROOT, "archive", "-o", folder.with_suffix(".tar").absolute(), commit, *paths]
+    if not shutil.which("git") or subprocess.run(archive, capture_output=True, check=False).returncode:
+        pytest.skip(f"needs a git clone that has commit {commit}")
+    shutil.unpack_archive(folder.with_suffix(".tar"), folder, filter="data")
+
+
 @pytest.fixture(scope="module", params=RELEASES)
 def stored(request, tmp_path_factory):
     """A folder in which that release has trained a tiny model, exported it, and predicted with it."""
     folder, (commit, exporter) = tmp_path_factory.mktemp("release"), RELEASES[request.param]
-    archive = ["git", "-C", ROOT, "archive", "-o", folder / "code.tar", commit, "efpn_d2", "configs"]
-    if not shutil.which("git") or subprocess.run(archive, capture_output=True, check=False).returncode:
-        pytest.skip(f"needs a git clone that has commit {commit}")
-    shutil.unpack_archive(folder / "code.tar", folder / "code", filter="data")
+    check_out(commit, folder / "code", "efpn_d2", "configs")
     write_synthetic_dataset(folder / "data", {"train": 6, "val": 1}, (400, 300))
     environment = os.environ | {"PYTHONPATH": str(folder / "code")}
     subprocess.run([sys.executable, "-c", WRITER, exporter, *pairs(SETTINGS)], cwd=folder, env=environment, check=True)
@@ -95,7 +100,7 @@ def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
-def test_under_todays_recipe_a_stored_run_is_scored_as_it_was_and_not_resumed(stored, efpn):
+def test_under_todays_recipe_a_stored_run_is_scored_as_it_was(stored, efpn):
     shutil.copytree(stored / "data", "data"), shutil.copytree(stored / "run", "run")
     command = "train", "--config-file", "demo.yaml"
     on_the_same_data = {"DATASETS.TEST": "data", "EFPN.PRECISION": "fp32"}
@@ -109,7 +114,11 @@ def test_under_todays_recipe_a_stored_run_is_scored_as_it_was_and_not_resumed(st
         and ("oriented" in now) == ("oriented" in then)
         and now["mAP"] == pytest.approx(then["mAP"], abs=0.5)
     ), output
-    status, output = efpn(*command, "--resume", *pairs(SETTINGS))
+
+
+def test_a_stored_run_is_not_resumed_under_another_recipe(stored, efpn):
+    copy_as_if_stopped(stored)
+    status, output = efpn("train", "--config-file", "demo.yaml", "--resume", *pairs(SETTINGS), "MODEL.EFPN.NORM", "GN")
     assert status == 1 and "Resume with its config.yaml" in " ".join(output.split())
 
 
@@ -125,3 +134,12 @@ def test_a_stored_run_is_not_resumed_on_other_data(stored, efpn):
     copy_as_if_stopped(stored)
     status, output = efpn("train", "--config-file", "run/config.yaml", "--resume", "DATASETS.TRAIN", "data:val")
     assert status == 1 and "cannot be resumed with other settings: DATASETS.TRAIN" in output
+
+
+@pytest.mark.parametrize(("commit", "has_int8"), [("1f46e05", False), ("6f4e2a8", True)])
+def test_an_earlier_built_in_model_still_finds_a_crowd_of_real_tanks(real_data, commit, has_int8):
+    check_out(commit, Path("release"), "efpn_d2/shipped")
+    detector = Detector("release/efpn_d2/shipped/nwpu.safetensors", device="cpu")
+    found = detector(real_data / "cases/crowded/crowd.png")
+    assert ("int8" in detector.runs_on) == has_int8
+    assert not found.oriented and found.counts() == {"storage-tank": 676}
