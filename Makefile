@@ -5,7 +5,7 @@ BUILD ?= $(or $(BUILT),$(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || ech
 BIN := .venv/bin
 READY := .venv/.ready-$(BUILD)
 
-.PHONY: env demo test lint
+.PHONY: env demo builtin test lint
 
 env: $(READY)
 
@@ -22,6 +22,13 @@ $(READY): environment.yml setup.cfg
 demo: $(READY)
 	rm -rf output/demo
 	$(BIN)/efpn demo --out output/demo
+
+# The model that comes with the package; efpn_d2/shipped/README.md says why the export changes two of its settings.
+builtin: $(READY)
+	$(BIN)/efpn train --config-file builtin.yaml --resume --num-gpus 2 MODEL.DEVICE cpu
+	$(BIN)/efpn export --model output/builtin --out output/builtin/aerial.safetensors --int8 builtin \
+	  --set EFPN.TEST.SCALES "[1.3, 0.5, 0.2]" \
+	  --set EFPN.TEST.THRESHOLDS "[0.89, 0.78, 0.9, 0.9, 0.9, 0.88, 0.9, 0.89, 0.85, 0.63]"
 
 # Tiny models gain little from threads, so each core runs tests of its own instead.
 test: $(READY)

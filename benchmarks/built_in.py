@@ -58,8 +58,8 @@ def part_of(mix: Dataset, *words: str) -> Dataset:
     return replace(mix, scenes=[s for s in mix.scenes if any(word in s.source.name.lower() for word in words)])
 
 
-def judge_mix(split: str, detector: Detector, model: str) -> None:
-    spec = f"builtin:{split}"
+def judge_ground_set_aside(detector: Detector, model: str) -> None:
+    spec = "builtin:test"
     mix = open_dataset(spec)
     found = predict(spec, mix, model)
     show(f"RSOD, of {spec}", score(part_of(mix, "rsod"), found))
@@ -98,10 +98,9 @@ def main() -> None:
         show(f"nwpu_val, resized by {factor}", scores_when_resized("nwpu_val", factor, args.model))
     for name in ("HRSC", "DIOR"):
         show(f"{name}:val", scores_on(f"{home / name}:val", args.model))
-    judge_mix("val", detector, args.model)
     if args.test:
         judge_nwpu("test", args.model)
-        judge_mix("test", detector, args.model)
+        judge_ground_set_aside(detector, args.model)
         rows = [(name, str(detector(home / "geotiff" / name).counts())) for name in _GEOTIFFS]
         print(format_table(("image", "found"), rows))
 

@@ -31,9 +31,9 @@ requestAnimationFrame(() => requestAnimationFrame(() => done((performance.now() 
 
 
 def rows(setting: Setting) -> Iterator[Row]:
-    fine, coarse = (_ground_at(metres, setting.scratch / f"{metres}.tif") for metres in (0.1, 0.6))
+    fine, coarse = (_ground_at(metres, setting.scratch / f"{metres}.tif") for metres in (0.1, 0.3))
     ours, theirs = (measure(_predict, path, setting.device) for path in (fine, coarse))
-    yield Row("Built-in model, 1.2 km square at 0.1 m, with overviews", "The same ground at 0.6 m", ours, theirs)
+    yield Row("Built-in model, 1.2 km square at 0.1 m, with overviews", "The same ground at 0.3 m", ours, theirs)
 
     folder = setting.scratch / "mosaic"
     folder.mkdir()

@@ -20,7 +20,7 @@ SOLVER:
   REFERENCE_WORLD_SIZE: 0  # the same batch and rate on any number of ranks
   BASE_LR: 0.0012
   WARMUP_ITERS: 200
-  MAX_ITER: 8500
+  MAX_ITER: 6000
   CHECKPOINT_PERIOD: 500
 EFPN:
   RESOLUTION: [0.3, 2.0]  # metres. The training images have no georeference to say so
@@ -36,6 +36,6 @@ EFPN:
     GREY_INVERSION: 0.0
   TEST:
     SCALES: [1.4, 0.6, 0.25]
-    FITTED_SCALES: [1.4, 0.6, 0.25]  # so each answers only for its own sizes
+    FITTED_SCALES: [1.4, 0.6, 0.25]  # so each answers only for its own sizes. The Makefile's export sets others
     INT8: False  # the export calibrates it, on the weights as it rounds them
 OUTPUT_DIR: output/builtin

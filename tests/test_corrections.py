@@ -166,8 +166,8 @@ def test_fine_tuning_takes_the_models_network_and_the_classes_that_it_shares(cap
     trainer.resume_or_load(resume=False)
     ours, tank = trainer.network.state_dict(), stored.config.EFPN.CLASSES.index("storage-tank")
     for name, value in stored.tensors.items():
-        rows, stored_rows = ([0, 2], [tank, -1]) if "cls_score" in name else (..., ...)
+        rows, stored_rows = ([0, 2], [tank, -1]) if "cls_score" in name or "class_logits" in name else (..., ...)
         assert torch.equal(ours[name][rows], value[stored_rows].to(ours[name])), name
     assert "box_predictor for Storage_Tank" in caplog.text
     narrower = Trainer(load_config("finetune.yaml", [*options, "MODEL.ROI_BOX_HEAD.FC_DIM", 96]))
-    assert narrower.cfg.MODEL.ROI_BOX_HEAD.FC_DIM == 96 and narrower.cfg.MODEL.EFPN.NORM == "GN"
+    assert narrower.cfg.MODEL.ROI_BOX_HEAD.FC_DIM == 96 and narrower.cfg.MODEL.RESNETS.DEPTH == 34

@@ -29,7 +29,7 @@ def pip(command, *arguments):
 def test_the_wheel_is_whole_and_never_asks_pypi_for_detectron2(wheel):
     archive = ZipFile(wheel)
     expected = {str(path.relative_to(ROOT)) for path in (ROOT / "efpn_d2").rglob("*.py")} | {"efpn_d2/py.typed"}
-    expected |= {"efpn_d2/shipped/nwpu.safetensors", "efpn_d2/shipped/README.md"}
+    expected |= {"efpn_d2/shipped/aerial.safetensors", "efpn_d2/shipped/data.yaml", "efpn_d2/shipped/README.md"}
     expected |= {"efpn_d2/reports/page/index.html", "efpn_d2/reports/page/review.js"}
     expected |= {f"efpn_d2/{path.relative_to(ROOT)}" for path in (ROOT / "configs").rglob("*.yaml")}
     assert expected <= set(archive.namelist())

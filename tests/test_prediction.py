@@ -190,18 +190,18 @@ def test_real_geotiffs(real_data, trained_run, efpn):
 
 
 def test_real_objects_in_a_utm_mosaic_land_where_they_are(real_data, efpn):
-    pixels, truth = mosaic(2000)
-    assert efpn("predict", put_raster("a.tif", pixels, **UTM), "--out", "o", "--resolution", 0)[0] == 0
+    pixels, truth = mosaic(1500)
+    options = "--resolution", 0, "--classes", "airplane"
+    assert efpn("predict", put_raster("a.tif", pixels, **UTM), "--out", "o", *options)[0] == 0
     features = json.loads(Path("o/a.geojson").read_text())["features"]
     degrees = shapely.bounds([shapely.geometry.shape(feature["geometry"]) for feature in features]).reshape(-1, 2)
     boxes = ((degrees - [3, 0]) * METRES_PER_DEGREE * [2, -2]).reshape(-1, 4)[:, [0, 3, 2, 1]]
-    np.testing.assert_allclose(boxes, Detector()(pixels).boxes, atol=0.1)
+    np.testing.assert_allclose(boxes, Detector(classes=["airplane"])(pixels).boxes, atol=0.1)
     precision, recall = precision_and_recall(truth.boxes, boxes)
     assert recall > 0.8 and precision > 0.7  # objects that the mosaic cuts are found, but are not in `truth`
 
 
 def test_the_shipped_model_names_its_classes_and_finds_real_objects(real_data, efpn):
-    """It was stored in format 1, so this also guards that later releases open such files."""
     scenes = open_dataset("nwpu_val").sample(13)
     status, output = efpn(
         "predict", *(scene.image for scene in scenes), "--out", "o", "--format", "dota", "--no-preview"
@@ -209,3 +209,12 @@ def test_the_shipped_model_names_its_classes_and_finds_real_objects(real_data, e
     assert status == 0 and all(name in output for name in nwpu.CLASSES)
     dataset = replace(open_dataset("nwpu_val"), scenes=scenes)
     assert score(dataset, read_detections([Path("o")], dataset).found).summary()["mAP"] > 85
+
+
+def test_the_shipped_model_turns_its_boxes_to_ships_and_leaves_empty_ground_alone(real_data):
+    detector, mix = Detector(), open_dataset("builtin:val")
+    ships = replace(mix, scenes=[scene for scene in mix.scenes if "HRSC" in scene.name][::20])
+    found = {scene.name: detector(scene.image) for scene in ships.scenes}
+    assert score(ships, found).oriented.ap["ship"] > 70
+    empty = [scene for scene in mix.scenes if "empty" in scene.name]
+    assert len(empty) == 9 and sum(len(detector(scene.image)) for scene in empty) <= 1

@@ -78,12 +78,12 @@ def test_overviews_are_read_in_place_of_the_full_image():
 
 def test_the_built_in_model_finds_the_same_aircraft_at_any_fine_resolution_and_refuses_landsat(real_data, efpn, caplog):
     photo = Image.open(real_data / "NWPU VHR-10 dataset/positive image set/001.jpg").crop((300, 300, 800, 700))
-    detector, found = Detector(), []
+    detector, found = Detector(classes=["airplane"]), []
     for metres in (0.6, 0.1):
         pixels = np.asarray(photo.resize([round(side * 0.6 / metres) for side in photo.size], Image.Resampling.BICUBIC))
         put_geotiff("a.tif", pixels, HALF_METRE @ rasterio.Affine.scale(metres / 0.5))
         found.append(detector("a.tif"))
-    assert found[0].names == found[1].names == ["airplane"] and "from 0.1 m to the model's 0.6 m" in caplog.text
+    assert found[0].names == found[1].names == ["airplane"] and "from 0.1 m to the model's 0.3 m" in caplog.text
     np.testing.assert_allclose(found[0].boxes, found[1].boxes / 6, atol=6)
     status, output = efpn("predict", real_data / "geotiff/RGB.byte.tif", "--out", "o")
     assert status == 1 and "far too coarse" in output.splitlines()[-1] and output.count("RGB.byte.tif") == 1

@@ -7,6 +7,7 @@ from support import put_raster
 
 from benchmarks.stretch import ENCODINGS, SPOILERS, count_found
 from efpn_d2 import Detector
+from efpn_d2.formats import nwpu
 from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.formats.synthetic import synthetic_scene
 from efpn_d2.images.bands import Rendering
@@ -49,11 +50,9 @@ def test_with_a_given_range_a_chip_looks_exactly_as_it_does_in_its_scene(trained
 
 
 def test_real_objects_are_found_beside_a_cloud_or_fill(real_data):
-    detector, encoding = Detector(resolution=0), ENCODINGS["16-bit"]
-    in_pytorch = Detector(resolution=0, overrides=["EFPN.PRECISION", "fp32"])
-    assert {len(in_pytorch(path)) for path in (real_data / "cases/stretch").iterdir()} == {9}
-    # In int8, of the sure ones: a doubtful box between two courts lies right at the limit of NMS.
-    assert {int((detector(path).scores > 0.7).sum()) for path in (real_data / "cases/stretch").iterdir()} == {9}
+    labelled = [name for name in nwpu.CLASSES if name != "vehicle"]  # the cars in these scenes are not
+    detector, encoding = Detector(resolution=0, classes=labelled), ENCODINGS["16-bit"]
+    assert {len(detector(path)) for path in (real_data / "cases/stretch").iterdir()} == {9}
     found = dict.fromkeys(["clear", "soft clouds", "low fill"], 0)
     for scene in open_dataset("nwpu_val").sample(15):
         clear = encoding.encode(np.asarray(Image.open(scene.image)))

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from collections import OrderedDict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +14,12 @@ import torchvision
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
 from detectron2.modeling import build_backbone, build_model
-from support import hub_file, put, tiny_config
+from support import GUIDED, hub_file, put, tiny_config
 from torch import nn
 
 from efpn_d2 import Trainer, UserError, load_config, load_pretrained
-from efpn_d2.weights.built_in import SHIPPED_MODEL
 from efpn_d2.weights.reading import read_weights
+from efpn_d2.weights.writing import write_model
 
 R50 = ["MODEL.RESNETS.DEPTH", 50, "MODEL.RESNETS.RES2_OUT_CHANNELS", 256]
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -231,6 +232,7 @@ def test_a_file_from_a_later_release_says_so():
     ],
 )
 def test_a_guided_head_is_kept_if_the_anchors_that_it_uses_are_the_same(keys, fresh, caplog):
-    classes = read_weights(SHIPPED_MODEL).config.EFPN.CLASSES
-    loaded("NWPU/shipped.yaml", SHIPPED_MODEL, "EFPN.CLASSES", classes, "MODEL.ROI_HEADS.NUM_CLASSES", 10, *keys)
+    cfg = tiny_config(settings=GUIDED | {"MODEL.WEIGHTS": "", "EFPN.CLASSES": ["a"], "MODEL.ROI_HEADS.NUM_CLASSES": 1})
+    write_model(Path("guided.safetensors"), cfg, build_model(cfg).state_dict())
+    loaded("guided.safetensors", "guided.safetensors", *keys)
     assert f"Starting fresh: {fresh}." in caplog.text

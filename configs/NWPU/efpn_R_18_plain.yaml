@@ -1,5 +1,5 @@
 # The lite model with the paper's GroupNorm, shared MBDB branches and single box head, on plain crops.
-# The built-in model starts from it. efpn_R_18_lite.yaml is more accurate.
+# efpn_R_18_lite.yaml is more accurate.
 _BASE_: efpn_R_18_lite.yaml
 MODEL:
   EFPN:

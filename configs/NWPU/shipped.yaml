@@ -1,4 +1,4 @@
-# The model that comes with the package: Guided Anchoring, more variety, and a longer schedule.
+# The plain model with Guided Anchoring, more variety and a longer schedule. ../builtin.yaml is the built-in model.
 _BASE_: efpn_R_18_plain.yaml
 MODEL:
   AERIAL_HEADS:

@@ -19,7 +19,7 @@ class Detector(ImageDetector):
 
     Args:
         model: a run folder, or a .safetensors, .pth or .onnx file that efpn_d2 wrote. By default, the
-            NWPU VHR-10 model that comes with the package, which is for research use only.
+            ten-class model that comes with the package, which is for research use only.
         score: the least score to report. "auto" takes the model's own for each class, which are in `thresholds`.
             None gives all that evaluation would see.
         device: such as "cpu" or "cuda:1". A GPU by default, if there is one. `runs_on` says which was taken,
@@ -72,4 +72,4 @@ class Detector(ImageDetector):
         logger.info("Running on %s.", self.runs_on)
         if model is None:
             # A warning, so that it shows without any logging set up: other objects would silently go unfound.
-            logger.warning("Using the built-in NWPU model (research use only). It knows: %s.", ", ".join(self.classes))
+            logger.warning("Using the built-in model (research use only). It knows: %s.", ", ".join(self.classes))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="RUN_OR_FILE", help="a run folder or model file; by default, our NWPU model")
+    parser.add_argument("--model", metavar="RUN_OR_FILE", help="a run folder or model file; by default, the built-in")
     parser.add_argument(
         "--set", nargs=2, action="extend", default=[], metavar=("KEY", "VALUE"), help="change a config value"
     )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 BUILT_IN = "builtin"
-SHIPPED_MODEL = Path(__file__).parent.parent / "shipped" / "nwpu.safetensors"
+SHIPPED_MODEL = Path(__file__).parent.parent / "shipped" / "aerial.safetensors"
 
 
 def local_path(model: str | Path | None) -> Path:
