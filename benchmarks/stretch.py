@@ -1,5 +1,6 @@
-"""How many of NWPU's val objects the built-in model finds in deep rasters that are a tenth cloud or fill."""
+"""How many of NWPU's val objects a model finds in deep rasters that are a tenth cloud or fill."""
 
+import argparse
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -71,8 +72,11 @@ def count_found(truth: Labels, found: Detections) -> int:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="one with NWPU's classes; by default, the built-in")
+    args = parser.parse_args()
     setup_process()
-    detector, found = Detector(), Counter[tuple[str, str]]()
+    detector, found = Detector(args.model), Counter[tuple[str, str]]()
     with tempfile.TemporaryDirectory() as scratch:
         for index, scene in enumerate(open_dataset("nwpu_val").scenes):
             rgb = np.asarray(Image.open(str(scene.image)))

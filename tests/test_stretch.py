@@ -52,7 +52,9 @@ def test_with_a_given_range_a_chip_looks_exactly_as_it_does_in_its_scene(trained
 def test_real_objects_are_found_beside_a_cloud_or_fill(real_data):
     labelled = [name for name in nwpu.CLASSES if name != "vehicle"]  # the cars in these scenes are not
     detector, encoding = Detector(resolution=0, classes=labelled), ENCODINGS["16-bit"]
-    assert {len(detector(path)) for path in (real_data / "cases/stretch").iterdir()} == {9}
+    clear, cloud, fill = (detector(real_data / f"cases/stretch/{name}.tif") for name in ("clear", "cloud", "fill"))
+    assert clear.counts() == cloud.counts() == fill.counts()
+    assert {"baseball-diamond", "ground-track-field", "tennis-court"} <= set(clear.names)
     found = dict.fromkeys(["clear", "soft clouds", "low fill"], 0)
     for scene in open_dataset("nwpu_val").sample(15):
         clear = encoding.encode(np.asarray(Image.open(scene.image)))
