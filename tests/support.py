@@ -22,6 +22,7 @@ from efpn_d2.core.shapes import Shapes
 from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.inference.scenes import SceneDetector, TileResult
 from efpn_d2.inference.settings import ModelSettings
+from efpn_d2.modeling.matching import IGNORED, TrueBoxes
 from efpn_d2.weights.reading import fetch
 
 ROOT = Path(__file__).parent.parent
@@ -75,6 +76,12 @@ def targets(size, boxes, classes=None):
     boxes = torch.as_tensor(boxes, dtype=torch.float32).reshape(-1, 4)
     classes = torch.zeros(len(boxes), dtype=torch.long) if classes is None else torch.as_tensor(classes).long()
     return Instances(size, gt_boxes=Boxes(boxes), gt_classes=classes)
+
+
+def true_boxes(boxes, ignored=()):
+    """Of a batch of one image."""
+    classes = [0] * len(boxes) + [IGNORED] * len(ignored)
+    return TrueBoxes.of([targets((1, 1), [list(box) for box in (*boxes, *ignored)], classes)])
 
 
 def sample(size, boxes, classes=None):

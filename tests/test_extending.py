@@ -18,6 +18,7 @@ from support import put, tiny_config, tiny_options
 
 from efpn_d2 import Detector, Trainer, load_config
 from efpn_d2.engine.models import load_network
+from efpn_d2.modeling.matching import TrueBoxes
 from efpn_d2.weights.reading import read_weights
 
 
@@ -176,5 +177,5 @@ def test_a_cut_object_makes_no_positive_anchor(generator):
     if generator == "RPN":
         positive = anchors[rpn.label_and_sample_anchors([type(truth.gt_boxes)(anchors)], [truth])[0][0] == 1]
     else:
-        positive = rpn.sample([anchors], [truth]).boxes
+        positive = rpn.sample(anchors[None], TrueBoxes.of([truth])).boxes
     assert positive.tolist() == [[4, 4, 36, 36]]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from support import random_boxes
+from support import random_boxes, true_boxes
 from torch import nn
 
 from efpn_d2.core.groups import linked_groups
@@ -50,7 +50,8 @@ def test_matching_on_the_grid_equals_matching_by_search(seed, count, offset, sid
     anchors = Boxes.cat(generator(levels)).tensor
     boxes, ignored = (torch.tensor(random_boxes(n, 330, *sides, seed + n)).float() - 80 for n in (count, 3))
     matcher = Matcher([0.3, 0.6], [0, -1, 1], allow_low_quality_matches=True)
-    expected, found = (match(anchors, boxes, ignored, matcher, grid) for grid in (None, AnchorGrid(generator, levels)))
+    truth, batch = true_boxes(boxes, ignored), anchors[None]
+    expected, found = (match(batch, truth, matcher, grid) for grid in (None, AnchorGrid(generator, levels)))
     assert found.labels.equal(expected.labels)
     assert found.box_index[found.labels == 1].equal(expected.box_index[found.labels == 1])
 

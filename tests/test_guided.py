@@ -6,10 +6,11 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_model, build_proposal_generator
 from detectron2.structures import ImageList
 from detectron2.utils.events import EventStorage
-from support import GUIDED, sample, tiny_config
+from support import GUIDED, sample, tiny_config, true_boxes
 from torchvision.ops import deform_conv2d
 
 from efpn_d2.modeling.guided.targets import assign_levels, bounded_iou_loss, location_targets
+from efpn_d2.modeling.proposals import Candidates
 
 BASES = torch.tensor([32.0, 64, 128])
 SHAPES = {f"p{level}": ShapeSpec(channels=8, stride=2**level) for level in (2, 3, 4)}
@@ -57,7 +58,7 @@ def test_cells_are_matched_by_their_best_sample_shape():
     rpn = build_proposal_generator(tiny_config(settings=GUIDED | {"MODEL.RPN.IOU_THRESHOLDS": [0.3, 0.77]}), SHAPES)
     shapes = torch.cat([level.tensor for level in rpn.anchor_generator([torch.zeros(1, 8, n, n) for n in (16, 8, 4)])])
     # A 32 px square on cell (8, 8). One cell aside, the 32 px sample gives 28/36; diagonally, 784/1264.
-    cells, boxes = rpn.shape_matches(shapes, torch.tensor([[18.0, 18, 50, 50]]))
+    _, cells, boxes = rpn.shape_matches(shapes, true_boxes([[18, 18, 50, 50]]))
     assert [divmod(cell, 16) for cell in cells.tolist()] == [(7, 8), (8, 7), (8, 8), (8, 9), (9, 8)]
     assert boxes.unique(dim=0).tolist() == [[18, 18, 50, 50]]
 
@@ -100,7 +101,7 @@ def test_the_sparse_path_equals_a_dense_deformable_convolution():
                 (torch.cat([centres - halves, centres + halves], 1), outputs[passes][:, 0], outputs[passes][:, 1:])
             )
         assert 20 < sum(len(level[0]) for level in dense) < 480  # of 504 cells
-        expected = rpn.choose(dense, (64, 96))
+        (expected,) = rpn.choose([Candidates(*(part[None] for part in level)) for level in dense], [(64, 96)])
         torch.testing.assert_close(proposals[image].objectness_logits, expected.objectness_logits, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(
             proposals[image].proposal_boxes.tensor, expected.proposal_boxes.tensor, atol=1e-2, rtol=1e-4

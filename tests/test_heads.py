@@ -6,24 +6,26 @@ from unittest.mock import patch
 import pytest
 import torch
 from detectron2.layers import FrozenBatchNorm2d, ShapeSpec
-from detectron2.modeling import build_model, build_proposal_generator, build_roi_heads
+from detectron2.modeling import StandardROIHeads, build_model, build_proposal_generator, build_roi_heads
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.poolers import ROIPooler
+from detectron2.modeling.proposal_generator.proposal_utils import find_top_rpn_proposals
 from detectron2.structures import Boxes, ImageList, Instances, pairwise_iou
 from detectron2.utils.events import EventStorage
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GUIDED, ONE_BOX_HEAD, random_boxes, sample, targets, tiny_config
+from support import GUIDED, ONE_BOX_HEAD, random_boxes, sample, targets, tiny_config, true_boxes
 
 from efpn_d2.modeling import matching
 from efpn_d2.modeling.build import build_fast_model
+from efpn_d2.modeling.examples import draw_examples
 from efpn_d2.modeling.fast.folding import fold_batch_norms
 from efpn_d2.modeling.fast.fusion import fuse_for_inference
 from efpn_d2.modeling.fast.pooler import AlignedPooler
 from efpn_d2.modeling.hardware import autocast, pick_dtype
-from efpn_d2.modeling.matching import IGNORED, match
+from efpn_d2.modeling.matching import IGNORED, TrueBoxes, match
+from efpn_d2.modeling.proposals import Candidates
 
-NONE = torch.zeros(0, 4)
 SHAPES = {f"p{level}": ShapeSpec(channels=8, stride=2**level) for level in (2, 3, 4)}
 
 
@@ -40,28 +42,30 @@ def pyramid(images=2):
 
 @settings(max_examples=20)
 @given(st.integers(0, 999), st.integers(1, 60))
-def test_matching_in_parts_equals_matching_all_pairs(seed, count):
-    boxes, candidates = tensor(random_boxes(count, 200, 10, 60, seed)), tensor(random_boxes(800, 200, 10, 60, seed + 1))
-    matcher = Matcher([0.3, 0.6], [0, -1, 1])
-    index, labels = matcher(pairwise_iou(Boxes(boxes), Boxes(candidates)))
+def test_matching_a_batch_in_parts_equals_matching_all_pairs_of_each_image(seed, count):
+    boxes = [tensor(random_boxes(number, 200, 10, 60, seed + number)) for number in (count, 0, 7)]
+    candidates = tensor(random_boxes(3 * 800, 200, 10, 60, seed + 1)).reshape(3, 800, 4)
+    matcher, truth = Matcher([0.3, 0.6], [0, -1, 1]), TrueBoxes.of([targets((200, 200), own) for own in boxes])
     with pytest.MonkeyPatch.context() as patching:
-        patching.setattr(matching, "_PAIRS_AT_ONCE", 500)
-        ours = match(candidates, boxes, NONE, matcher)
-    assert ours.labels.tolist() == labels.tolist()
-    assert ours.box_index[labels != 0].equal(index[labels != 0])
+        patching.setattr(matching, "_PAIRS_AT_ONCE", 5000)
+        ours = match(candidates, truth, matcher)
+    for image, own in enumerate(boxes):
+        index, labels = matcher(pairwise_iou(Boxes(own), Boxes(candidates[image])))
+        assert ours.labels[image].tolist() == labels.tolist()
+        assert truth.boxes[ours.box_index[image, labels != 0]].equal(own[index[labels != 0]])
 
 
 def test_a_tiny_box_claims_one_anchor_and_a_stray_box_none():
     anchors = tensor([[x, 0, x + 32, 32] for x in range(0, 40, 4)])
     boxes = tensor([[26, 14, 30, 18], [500, 500, 510, 510]])
-    matches = match(anchors, boxes, NONE, Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True))
-    assert anchors[matches.labels == 1].tolist() == [[12, 0, 44, 32]]
+    matches = match(anchors[None], true_boxes(boxes), Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True))
+    assert anchors[matches.labels[0] == 1].tolist() == [[12, 0, 44, 32]]
 
 
 def test_ignored_regions_are_not_background_but_objects_in_them_count():
     candidates = tensor([[0, 0, 10, 10], [20, 20, 30, 30], [48, 0, 58, 10], [70, 70, 80, 80]])
-    matches = match(candidates, candidates[1:2], tensor([[0, 0, 50, 50]]), Matcher([0.5], [0, 1]))
-    assert matches.labels.tolist() == [-1, 1, 0, 0]
+    matches = match(candidates[None], true_boxes(candidates[1:2], [[0, 0, 50, 50]]), Matcher([0.5], [0, 1]))
+    assert matches.labels.tolist() == [[-1, 1, 0, 0]]
 
 
 @pytest.mark.parametrize("settings", [{}, GUIDED])
@@ -70,13 +74,60 @@ def test_neither_stage_samples_an_ignored_region(settings, objects):
     model, region = build_model(tiny_config(settings=settings)), [0, 0, 60, 96]
     truth = targets((96, 128), [region, *objects], [IGNORED] + [0] * len(objects))
     boxes = tensor(random_boxes(300, 96, 4, 20))
-    drawn = model.proposal_generator.sample([boxes], [truth]).anchors
+    drawn = model.proposal_generator.sample(boxes[None], TrueBoxes.of([truth])).anchors
     proposals = Instances((96, 128), proposal_boxes=Boxes(boxes), objectness_logits=torch.zeros(300))
     with EventStorage():
         (rois,) = model.roi_heads.label_and_sample_proposals([proposals], [truth])
     for sampled in (drawn, rois.proposal_boxes.tensor):
         assert len(sampled) > 30
         assert (sampled[:, 2] > 60).all()
+
+
+def test_examples_are_drawn_evenly_and_within_each_images_quota():
+    torch.manual_seed(0)
+    labels = torch.tensor([[1] * 10 + [0] * 20 + [-1] * 10, [1] + [0] * 39, [0] * 3 + [-1] * 37])
+    favoured = (torch.arange(40) >= 20).expand(3, -1)
+    chance = torch.zeros(3, 40)
+    for _ in range(2000):
+        chance[draw_examples(labels, 12, 1 / 3, favoured)] += 1 / 2000
+    # The first image: 4 objects, 4 of its 10 favoured, and 4 of the other 16. The second: 1, 5 of 20, and 6 of 34.
+    first = [0.4] * 10 + [4 / 16] * 10 + [0.4 + 0.6 * 4 / 16] * 10 + [0] * 10
+    second = [1] + [6 / 34] * 19 + [0.25 + 0.75 * 6 / 34] * 20
+    torch.testing.assert_close(chance, torch.tensor([first, second, [1] * 3 + [0] * 37]), atol=0.05, rtol=0)
+    assert chance.sum(dim=1).tolist() == pytest.approx([12, 12, 3], abs=0.01)
+
+
+def test_a_batch_of_rois_gets_the_labels_that_the_stock_heads_give():
+    keys = {"MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 10**4}  # no random sampling
+    heads = build_roi_heads(tiny_config(settings=keys), SHAPES)
+    truth = [targets((96, 96), random_boxes(n, 96, 15, 40, n), torch.arange(n) % 3) for n in (4, 0, 9)]
+    boxes = [tensor(random_boxes(count, 96, 15, 40, count)) for count in (200, 30, 90)]
+    proposals = [Instances((96, 96), proposal_boxes=Boxes(own), objectness_logits=own[:, 0]) for own in boxes]
+
+    def labelled(rois):
+        rows = torch.cat([rois.proposal_boxes.tensor, rois.gt_classes[:, None]], dim=1)
+        if rois.has("gt_boxes"):
+            rows = torch.cat([rows, rois.gt_boxes.tensor * (rois.gt_classes < heads.num_classes)[:, None]], dim=1)
+        return sorted(rows.tolist())
+
+    with EventStorage():
+        ours = heads.label_and_sample_proposals(proposals, truth)
+        stock = StandardROIHeads.label_and_sample_proposals(heads, proposals, truth)
+    assert list(map(labelled, ours)) == list(map(labelled, stock))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("threshold", [0.01, 0.7], ids=["few outlast NMS", "most do"])
+def test_suppressing_the_best_first_gives_the_stock_rpns_proposals(training, threshold):
+    keys = {"MODEL.RPN.NMS_THRESH": threshold, "MODEL.AERIAL_HEADS.CROWD_OBJECTNESS": 1}
+    keys |= {f"MODEL.RPN.POST_NMS_TOPK_{mode}": 20 for mode in ("TRAIN", "TEST")}
+    rpn = build_proposal_generator(tiny_config(settings=keys), SHAPES).train(training)
+    torch.manual_seed(0)
+    anchors = tensor(random_boxes(2 * 3 * 100, 128, 20, 60)).reshape(3, 2, 100, 4) - 10
+    logits, sizes = torch.randn(3, 2, 100), [(96, 128), (70, 50)]
+    ours = rpn.choose([Candidates(boxes, own, torch.zeros_like(boxes)) for boxes, own in zip(anchors, logits)], sizes)
+    stock = find_top_rpn_proposals(list(anchors), list(logits), sizes, threshold, 100, 20, 0, training)
+    torch.testing.assert_close(*([own.proposal_boxes.tensor for own in found] for found in (ours, stock)))
 
 
 def test_rpn_gives_the_stock_rpns_proposals_losses_and_gradients():

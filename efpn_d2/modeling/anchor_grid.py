@@ -12,10 +12,10 @@ _SLACK = 0.999  # so that rounding never loses a pair
 
 
 def anchors_at(shapes: Tensor, stride: int, width: int, offset: float, numbers: Tensor) -> Tensor:
-    """The boxes of one level's anchors. `shapes` are (A, 4), about a cell's own point."""
+    """The boxes of one level's anchors, for `numbers` of any shape. `shapes` are (A, 4), about a cell's own point."""
     cell, shape = numbers // len(shapes), numbers % len(shapes)
     x, y = cell % width, cell // width
-    return (torch.stack([x, y, x, y], dim=1) + offset) * stride + shapes[shape]
+    return (torch.stack([x, y, x, y], dim=numbers.ndim) + offset) * stride + shapes[shape]
 
 
 class AnchorGrid:
@@ -33,19 +33,18 @@ class AnchorGrid:
         self.starts, self.ends = shapes[:, :2], shapes[:, 2:]  # (K, 2), of the anchors at the first cell
         self.areas = (self.ends - self.starts).prod(dim=1)
 
-    def near(self, boxes: Tensor, least_iou: float) -> tuple[Tensor, Tensor]:
-        """Pairs of box and anchor, among them all that reach `least_iou`, and each box's best."""
+    def pairs(self, boxes: Tensor, least_iou: float, is_region: Tensor, least_cover: float) -> tuple[Tensor, Tensor]:
+        """Pairs of box and anchor. Among them are all that reach `least_iou`, and each box's best.
+
+        For a box that `is_region`, they are instead all in which it holds `least_cover` of the anchor.
+        """
         starts, ends = boxes[:, None, :2], boxes[:, None, 2:]  # (G, 1, 2)
         nearest_cell = ((starts + ends - self.starts - self.ends) / (2 * self.strides)).round()
         shift = nearest_cell.clamp(min=0).minimum(self.cells - 1) * self.strides  # (G, K, 2)
         shared = (ends.minimum(self.ends + shift) - starts.maximum(self.starts + shift)).clamp(min=0).prod(dim=2)
         both = (ends - starts).prod(dim=2) + self.areas  # (G, K)
         iou = (shared / (both - shared)).amax(dim=1, keepdim=True).clamp(max=least_iou)
-        return self._sharing(boxes, both * iou / (1 + iou))
-
-    def covered(self, boxes: Tensor, share: float) -> tuple[Tensor, Tensor]:
-        """Pairs of box and anchor, among them all in which the box holds this `share` of the anchor."""
-        return self._sharing(boxes, share * self.areas[None])
+        return self._sharing(boxes, torch.where(is_region[:, None], least_cover * self.areas, both * iou / (1 + iou)))
 
     def _sharing(self, boxes: Tensor, least_area: Tensor) -> tuple[Tensor, Tensor]:
         """For each box and kind, the block of cells whose anchors could share (G, K) `least_area` with it."""

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import ShapeSpec
+from detectron2.layers import ShapeSpec, batched_nms
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
-from detectron2.modeling.proposal_generator.proposal_utils import find_top_rpn_proposals
 from detectron2.modeling.proposal_generator.rpn import RPN
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import get_event_storage
 from fvcore.nn import giou_loss, smooth_l1_loss
 from torch import Tensor
@@ -17,19 +16,28 @@ from torch import Tensor
 from efpn_d2.core.errors import UserError
 from efpn_d2.inference.settings import MOST_PROPOSALS
 from efpn_d2.modeling.anchor_grid import AnchorGrid
-from efpn_d2.modeling.matching import match, split_ignored
+from efpn_d2.modeling.examples import draw_examples
+from efpn_d2.modeling.matching import TrueBoxes, match
 
-_NO_LIMIT = 1 << 30
+_FIRST_TRY = 4  # times the limit: the candidates among which enough usually outlast NMS
 
 
 class Samples(NamedTuple):
-    """The anchors of a batch that the loss is taken at. `boxes` has a row for each positive one."""
+    """The anchors of a batch that the loss is taken at. `boxes` has a row for each of the `positives`."""
 
     image: Tensor
     position: Tensor
     anchors: Tensor
-    positive: Tensor
+    positives: Tensor
     boxes: Tensor
+
+
+class Candidates(NamedTuple):
+    """The K anchors of one level that are worth decoding, in each of N images."""
+
+    anchors: Tensor  # (N, K, 4)
+    logits: Tensor  # (N, K)
+    deltas: Tensor  # (N, K, 4)
 
 
 class SampledRPN(RPN):
@@ -60,40 +68,26 @@ class SampledRPN(RPN):
         return AnchorGrid(generator, levels) if type(generator) is DefaultAnchorGenerator else None
 
     def sample(
-        self,
-        anchors: list[Tensor],
-        targets: list[Instances],
-        favoured: Tensor | None = None,
-        grid: AnchorGrid | None = None,
+        self, anchors: Tensor, truth: TrueBoxes, favoured: Tensor | None = None, grid: AnchorGrid | None = None
     ) -> Samples:
-        """Match each image's anchors to its objects and draw the positives and negatives.
+        """Match (images, anchors, 4) boxes to the objects, and draw the positives and negatives.
 
         Up to half the negatives come from the anchors that the (images, anchors) mask `favoured` marks.
         """
-        parts = []
-        for image, (image_anchors, image_targets) in enumerate(zip(anchors, targets)):
-            objects, ignored = split_ignored(image_targets)
-            boxes = objects.gt_boxes.tensor
-            matches = match(image_anchors, boxes, ignored, self.anchor_matcher, grid)
-            positives = draw(matches.labels == 1, int(self.batch_size_per_image * self.positive_fraction))
-            wanted = self.batch_size_per_image - len(positives)
-            background = matches.labels == 0
-            hard = positives[:0] if favoured is None else draw(background & favoured[image], wanted // 2)
-            background[hard] = False
-            index = torch.cat([positives, hard, draw(background, wanted - len(hard))])
-            positive = matches.labels[index] == 1
-            matched = boxes[matches.box_index[positives]]
-            parts.append((torch.full_like(index, image), index, image_anchors[index], positive, matched))
-        return Samples(*map(torch.cat, zip(*parts)))
+        matches = match(anchors, truth, self.anchor_matcher, grid)
+        drawn = draw_examples(matches.labels, self.batch_size_per_image, self.positive_fraction, favoured)
+        positives = (matches.labels[drawn] == 1).nonzero()[:, 0]
+        return Samples(*drawn, anchors[drawn], positives, truth.boxes[matches.box_index[drawn][positives]])
 
     def sampled_losses(self, samples: Samples, logits: Tensor, deltas: Tensor, images: int) -> dict[str, Tensor]:
-        anchors, deltas = samples.anchors[samples.positive], deltas[samples.positive].float()
+        anchors, deltas = samples.anchors[samples.positives], deltas[samples.positives].float()
         if self.box_reg_loss_type == "giou":
             box_loss = giou_loss(self.box2box_transform.apply_deltas(deltas, anchors), samples.boxes, "sum")
         else:
             wanted = self.box2box_transform.get_deltas(anchors, samples.boxes)
             box_loss = smooth_l1_loss(deltas, wanted, self.smooth_l1_beta, "sum")
-        objectness_loss = F.binary_cross_entropy_with_logits(logits.float(), samples.positive.float(), reduction="sum")
+        is_object = torch.zeros_like(logits, dtype=torch.float32).index_fill_(0, samples.positives, 1)
+        objectness_loss = F.binary_cross_entropy_with_logits(logits.float(), is_object, reduction="sum")
         losses = {"loss_rpn_cls": objectness_loss, "loss_rpn_loc": box_loss}
         storage = get_event_storage()
         storage.put_scalar("rpn/num_pos_anchors", len(anchors) / images)
@@ -102,7 +96,7 @@ class SampledRPN(RPN):
         return {name: loss * self.loss_weight[name] / count for name, loss in losses.items()}
 
     def top_indices(self, logits: Tensor) -> Tensor:
-        """The anchors of one level that are worth decoding."""
+        """The anchors of one level that are worth decoding. In training, `logits` may have a row for each image."""
         if self.training:
             return top_k(logits, self.pre_nms_topk[True])
         likely = (logits.sigmoid() >= self.min_objectness).nonzero()[:, 0]
@@ -110,31 +104,57 @@ class SampledRPN(RPN):
         limit = self._is_sure(logits[likely]).sum().clamp(limit, max(limit, MOST_PROPOSALS))
         return likely[top_k(logits[likely], limit)]
 
-    def choose(self, levels: list[tuple[Tensor, Tensor, Tensor]], image_size: tuple[int, int]) -> Instances:
-        """One image's proposals, from the (anchors, logits, deltas) that `top_indices` picked on each level."""
-        boxes = [self.box2box_transform.apply_deltas(deltas, anchors)[None] for anchors, _, deltas in levels]
-        logits = [logits.float()[None] for _, logits, _ in levels]
+    def choose(self, levels: list[Candidates], sizes: list[tuple[int, int]]) -> list[Instances]:
+        """The proposals of each image, which has one of `sizes`."""
+        anchors, logits, deltas = (torch.cat([part.float() for part in parts], dim=1) for parts in zip(*levels))
+        level = torch.cat([torch.full_like(own.logits[0], i, dtype=torch.long) for i, own in enumerate(levels)])
+        boxes = self.box2box_transform.apply_deltas(deltas.reshape(-1, 4), anchors.reshape(-1, 4))
+        boxes = boxes.reshape(anchors.shape)
+        usable = (boxes.sum(dim=2) + logits).isfinite()
+        if self.training and not usable.all():
+            raise FloatingPointError("The proposals are not finite.")
+        boxes = _clipped(boxes, sizes)
+        usable = usable & ((boxes[..., 2:] - boxes[..., :2]).amin(dim=2) > self.min_box_size)
+
+        proposals = []
+        for image, size in enumerate(sizes):
+            own_boxes, own_logits = boxes[image], logits[image]
+            kept = self._suppress(own_boxes, own_logits, level, usable[image].nonzero()[:, 0])
+            proposals.append(Instances(size, proposal_boxes=Boxes(own_boxes[kept]), objectness_logits=own_logits[kept]))
+        return proposals
+
+    def _suppress(self, boxes: Tensor, logits: Tensor, level: Tensor, usable: Tensor) -> Tensor:
+        """Best first, those of the `usable` rows that outlast NMS within their level, and then the limit."""
         limit = self.post_nms_topk[self.training]
-        limits = (_NO_LIMIT, limit if self.training else _NO_LIMIT)
-        (proposals,) = find_top_rpn_proposals(
-            boxes, logits, [image_size], self.nms_thresh, *limits, self.min_box_size, self.training
-        )
+
+        def survivors(rows: Tensor) -> Tensor:
+            return rows[batched_nms(boxes[rows], logits[rows], level[rows], self.nms_thresh)]
+
+        kept = None
+        if not torch.jit.is_tracing() and len(usable) > _FIRST_TRY * limit:
+            # NMS costs the square of its input, and the fate of the best never depends on the rest.
+            best = usable[logits[usable].topk(_FIRST_TRY * limit).indices]
+            if self.training or not self._is_sure(logits[best[-1]]):
+                kept = survivors(best)
+        if kept is None or len(kept) < limit:
+            kept = survivors(usable)
         if self.training:
-            return proposals
-        rank = torch.ones_like(proposals.objectness_logits).cumsum(0)  # not arange, whose length an export would fix
-        return proposals[(rank <= limit) | self._is_sure(proposals.objectness_logits)]
+            return kept[:limit]
+        rank = torch.ones_like(kept).cumsum(0)  # not arange, whose length an export would fix
+        return kept[(rank <= limit) | self._is_sure(logits[kept])]
 
     def _is_sure(self, logits: Tensor) -> Tensor:
         return logits.float().sigmoid() > self.crowd_objectness
 
 
 def top_k(values: Tensor, limit: Tensor | int) -> Tensor:
-    count: Any = values.shape[0]  # a tensor while exporting
+    count: Any = values.shape[values.ndim - 1]  # a tensor while exporting
     count = count.minimum(torch.as_tensor(limit)) if torch.is_tensor(count) else min(count, int(limit))
     return values.topk(count).indices
 
 
-def draw(mask: Tensor, count: int) -> Tensor:
-    """Up to `count` of the positions where `mask` holds, at random."""
-    positions = mask.nonzero()[:, 0]
-    return positions[torch.randperm(len(positions), device=mask.device)[:count]]
+def _clipped(boxes: Tensor, sizes: list[tuple[int, int]]) -> Tensor:
+    """(images, K, 4) boxes, each within its own image."""
+    # Built from tensors, so that sizes stay variable in an exported graph.
+    limits = [torch.as_tensor(side) for height, width in sizes for side in (width, height, width, height)]
+    return boxes.clamp(min=0).minimum(torch.stack(limits).reshape(-1, 1, 4).float().to(boxes.device, non_blocking=True))

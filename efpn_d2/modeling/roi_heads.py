@@ -12,10 +12,8 @@ from detectron2.modeling import (
     StandardROIHeads,
 )
 from detectron2.modeling.poolers import convert_boxes_to_pooler_format
-from detectron2.modeling.proposal_generator.proposal_utils import add_ground_truth_to_proposals
 from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
 from detectron2.structures import Boxes, ImageList, Instances
-from detectron2.utils.events import get_event_storage
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
@@ -24,9 +22,10 @@ from efpn_d2.modeling.box_outputs import BoxOutputs
 from efpn_d2.modeling.fast.group_norm import group_norm
 from efpn_d2.modeling.fast.pooler import AlignedPooler
 from efpn_d2.modeling.inputs import as_detections
-from efpn_d2.modeling.matching import image_of_each, match, split_ignored, without_classes
+from efpn_d2.modeling.matching import image_of_each, without_classes
 from efpn_d2.modeling.refining.coder import polygon_bounds
 from efpn_d2.modeling.refining.head import Refined, RefiningHead
+from efpn_d2.modeling.roi_sampling import sample_rois
 from efpn_d2.tiling.suppression import suppress
 
 _UNLABELLED_OBJECT_SCORE = 0.5
@@ -118,29 +117,7 @@ class AerialROIHeads(StandardROIHeads):
 
     @torch.no_grad()
     def label_and_sample_proposals(self, proposals: list[Instances], targets: list[Instances]) -> list[Instances]:
-        sampled = []
-        for candidates, image_targets in zip(proposals, targets):
-            objects, ignored = split_ignored(image_targets)
-            if self.proposal_append_gt:
-                (candidates,) = add_ground_truth_to_proposals([objects], [candidates])
-            matches = match(candidates.proposal_boxes.tensor, objects.gt_boxes.tensor, ignored, self.proposal_matcher)
-            # Dropped here, because Detectron2 forgets the label -1 on an image with no objects.
-            usable = (matches.labels >= 0).nonzero()[:, 0]
-            drawn, classes = self._sample_proposals(
-                matches.box_index[usable], matches.labels[usable], objects.gt_classes
-            )
-            chosen = candidates[usable[drawn]]
-            if len(objects):
-                for name, value in objects[matches.box_index[usable[drawn]]].get_fields().items():
-                    chosen.set(name, value)
-            chosen.gt_classes = classes
-            sampled.append(chosen)
-        classes = torch.cat([chosen.gt_classes for chosen in sampled])
-        background = int((classes == self.num_classes).sum())
-        storage = get_event_storage()
-        storage.put_scalar("roi_head/num_fg_samples", (len(classes) - background) / len(sampled))
-        storage.put_scalar("roi_head/num_bg_samples", background / len(sampled))
-        return sampled
+        return sample_rois(proposals, targets, self)
 
     def losses(
         self,

@@ -16,9 +16,11 @@ from torch import Tensor
 from efpn_d2.core.errors import UserError
 from efpn_d2.modeling.anchor_grid import anchors_at
 from efpn_d2.modeling.fast.cells import CellTable
-from efpn_d2.modeling.proposals import SampledRPN
+from efpn_d2.modeling.matching import TrueBoxes
+from efpn_d2.modeling.proposals import Candidates, SampledRPN
 
 _HARD_POOL = 4  # times the anchors in an image's loss. Many of the highest are objects, or too near one to count.
+Lookup = Callable[[Tensor], Tensor]
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
@@ -66,18 +68,29 @@ class AerialRPN(SampledRPN):
     def _propose(
         self, levels: list[Tensor], all_logits: list[Tensor], all_deltas: list[Tensor], sizes: list[tuple[int, int]]
     ) -> list[Instances]:
-        lookups, proposals = self._anchor_lookups(levels), []
-        for image, size in enumerate(sizes):
-            best = []
-            for anchor_at, logit_maps, delta_maps in zip(lookups, all_logits, all_deltas):
-                logits = logit_maps.permute(0, 2, 3, 1).reshape(len(sizes), -1)[image]
-                top = self.top_indices(logits)
-                deltas = delta_maps.permute(0, 2, 3, 1).reshape(-1, 4)[top + image * logits.shape[0]]
-                best.append((anchor_at(top), logits[top], deltas))
-            proposals.append(self.choose(best, size))
-        return proposals
+        lookups = self._anchor_lookups(levels)
+        flat_logits = [maps.permute(0, 2, 3, 1).reshape(len(sizes), -1) for maps in all_logits]  # (images, anchors)
+        flat_deltas = [maps.permute(0, 2, 3, 1).reshape(-1, 4) for maps in all_deltas]  # (images · anchors, 4)
 
-    def _anchor_lookups(self, levels: list[Tensor]) -> list[Callable[[Tensor], Tensor]]:
+        def best_of_every_image(anchor_at: Lookup, logits: Tensor, deltas: Tensor) -> Candidates:
+            top = self.top_indices(logits)
+            first_rows = torch.arange(0, len(deltas), logits.shape[1], device=top.device)
+            return Candidates(anchor_at(top), logits.gather(1, top), deltas[top + first_rows[:, None]])
+
+        def best_of(image: int, anchor_at: Lookup, logits: Tensor, deltas: Tensor) -> Candidates:
+            own_logits = logits[image]
+            top = self.top_indices(own_logits)[None]
+            return Candidates(anchor_at(top), own_logits[top], deltas[top + image * own_logits.shape[0]])
+
+        by_level = list(zip(lookups, flat_logits, flat_deltas))
+        if self.training:
+            return self.choose([best_of_every_image(*level) for level in by_level], sizes)
+        # Each image now has a number of likely anchors of its own.
+        return [
+            self.choose([best_of(image, *level) for level in by_level], [size])[0] for image, size in enumerate(sizes)
+        ]
+
+    def _anchor_lookups(self, levels: list[Tensor]) -> list[Lookup]:
         """For each level, from the numbers of its anchors to their boxes. The usual grid need not be laid out."""
         generator = self.anchor_generator
         if type(generator) is not DefaultAnchorGenerator:
@@ -88,7 +101,7 @@ class AerialRPN(SampledRPN):
     def _losses(
         self, levels: list[Tensor], anchors: Tensor, targets: list[Instances], hardest: Tensor | None
     ) -> dict[str, Tensor]:
-        samples = self.sample([anchors] * len(targets), targets, hardest, self.grid_of(levels))
+        samples = self.sample(anchors.expand(len(targets), -1, 4), TrueBoxes.of(targets), hardest, self.grid_of(levels))
         head = self.rpn_head
         per_cell = head.objectness_logits.out_channels
         patches = CellTable(levels).neighbourhoods(samples.image, samples.position // per_cell)

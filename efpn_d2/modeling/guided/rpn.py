@@ -19,8 +19,8 @@ from efpn_d2.modeling.anchor_grid import AnchorGrid
 from efpn_d2.modeling.fast.cells import CellTable
 from efpn_d2.modeling.guided.head import GuidedAnchoringHead
 from efpn_d2.modeling.guided.targets import bounded_iou_loss, location_targets
-from efpn_d2.modeling.matching import match, split_ignored
-from efpn_d2.modeling.proposals import SampledRPN, top_k
+from efpn_d2.modeling.matching import TrueBoxes, match, split_ignored
+from efpn_d2.modeling.proposals import Candidates, SampledRPN, top_k
 
 _MAX_SHAPE = 4.0  # e⁴ times the base size, either way, bounds an untrained branch
 
@@ -122,9 +122,9 @@ class GuidedAnchoringRPN(SampledRPN):
         best = []
         for level in range(len(self.in_features)):
             own = (cell_levels == level).nonzero()[:, 0]
-            top = own[self.top_indices(logits[own])]
-            best.append((anchors[top], logits[top], deltas[top]))
-        return self.choose(best, size)
+            top = own[self.top_indices(logits[own])][None]
+            best.append(Candidates(anchors[top], logits[top], deltas[top]))
+        return self.choose(best, [size])[0]
 
     def _losses(
         self,
@@ -135,15 +135,15 @@ class GuidedAnchoringRPN(SampledRPN):
         targets: list[Instances],
     ) -> dict[str, Tensor]:
         cells = torch.arange(locations.shape[1], device=locations.device)
-        anchors = self.guided_anchors(table, cells, shapes)
+        anchors, truth = self.guided_anchors(table, cells, shapes), TrueBoxes.of(targets)
         # Only cells that pass are scored at test time, so those are the negatives that matter most.
-        samples = self.sample(list(anchors), targets, favoured=self.likely_centres(locations))
+        samples = self.sample(anchors, truth, favoured=self.likely_centres(locations))
         logits, deltas = self.rpn_head.predict(
             table, samples.image, samples.position, shapes[samples.image, samples.position]
         )
 
         regions = [(objects.gt_boxes.tensor, ignored) for objects, ignored in map(split_ignored, targets)]
-        shape_loss = self._shape_loss(levels, table, shapes, [boxes for boxes, _ in regions])
+        shape_loss = self._shape_loss(levels, table, shapes, truth)
         return self.sampled_losses(samples, logits, deltas, len(targets)) | {
             "loss_location": self._location_loss(levels, locations, regions) * self.location_loss_weight,
             "loss_shape": shape_loss * self.shape_loss_weight,
@@ -164,21 +164,18 @@ class GuidedAnchoringRPN(SampledRPN):
         return (loss * weights).sum() / (locations.numel() / 200)
 
     def shape_matches(
-        self, sample_shapes: Tensor, boxes: Tensor, grid: AnchorGrid | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The cells whose best sample shape matches a box, and that box for each."""
-        matches = match(sample_shapes, boxes, boxes[:0], self.anchor_matcher, grid)
+        self, sample_shapes: Tensor, truth: TrueBoxes, grid: AnchorGrid | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The image and number of each cell whose best sample shape matches a box, and that box."""
+        matches = match(sample_shapes.expand(len(truth.counts), -1, 4), truth, self.anchor_matcher, grid)
         per_cell = self.anchor_generator.num_anchors[0]
-        quality, best = torch.where(matches.labels == 1, matches.iou, -1).reshape(-1, per_cell).max(dim=1)
-        cells = (quality >= 0).nonzero()[:, 0]
-        return cells, boxes[matches.box_index[cells * per_cell + best[cells]]]
+        quality, best = torch.where(matches.labels == 1, matches.iou, -1).unflatten(1, (-1, per_cell)).max(dim=2)
+        image, cells = (quality >= 0).nonzero().unbind(1)
+        return image, cells, truth.boxes[matches.box_index[image, cells * per_cell + best[image, cells]]]
 
-    def _shape_loss(self, levels: list[Tensor], table: CellTable, shapes: Tensor, boxes: list[Tensor]) -> Tensor:
+    def _shape_loss(self, levels: list[Tensor], table: CellTable, shapes: Tensor, truth: TrueBoxes) -> Tensor:
         sample_shapes = torch.cat([level.tensor for level in self.anchor_generator(levels)])
-        grid, predicted, wanted = self.grid_of(levels), [], []
-        for image_shapes, image_boxes in zip(shapes, boxes):
-            cells, matched = self.shape_matches(sample_shapes, image_boxes, grid)
-            base = self.base_sizes[table.locate(cells)[0], None]
-            predicted.append(image_shapes[cells])
-            wanted.append(((matched[:, 2:] - matched[:, :2]) / base).log())
-        return bounded_iou_loss(torch.cat(predicted), torch.cat(wanted)) / max(sum(map(len, wanted)), 1)
+        image, cells, matched = self.shape_matches(sample_shapes, truth, self.grid_of(levels))
+        base = self.base_sizes[table.locate(cells)[0], None]
+        wanted = ((matched[:, 2:] - matched[:, :2]) / base).log()
+        return bounded_iou_loss(shapes[image, cells], wanted) / max(len(wanted), 1)
