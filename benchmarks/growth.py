@@ -42,7 +42,7 @@ def _step(generator: str, count: int, device: str) -> Work:
 
     def step() -> None:
         with EventStorage(), autocast(torch.device(device), pick_dtype("auto", torch.device(device))):
-            loss = sum(model(batch).values())
+            loss = torch.stack(list(model(batch).values())).sum()
         loss.backward()
         loss.item()
 

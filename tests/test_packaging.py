@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-import venv
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -72,7 +71,9 @@ def test_without_detectron2_one_message_says_how_to_get_it():
 
 def test_the_plain_install_works_with_no_pytorch_and_tells_nobody(wheel, synthetic, trained_run, exported, tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "ORT_", "XDG_"))}
-    venv.create("plain", symlinks=True)
+    # The one that analysts are told to use, which is newer than Detectron2's. pyenv chooses by the folder.
+    python = shutil.which("python" + (ROOT / ".python-version").read_text().strip()) or sys.executable
+    subprocess.run([python, "-m", "venv", "--without-pip", tmp_path / "plain"], cwd=ROOT, env=environment, check=True)
     install = [sys.executable, "-m", "pip", "--python", "plain", "install", "--no-compile", f"{wheel}[onnx]"]
     result = subprocess.run(install, env=environment, capture_output=True, text=True)
     if result.returncode and "Retrying" in result.stderr:

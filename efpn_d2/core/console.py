@@ -1,14 +1,11 @@
 """Progress bars and tables on the terminal."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
-
-T = TypeVar("T")
 
 # No markup: class and file names are users' text.
 console = Console(markup=False, highlight=False, emoji=False)
@@ -28,7 +25,7 @@ def progress_bar(visible: bool = True) -> Progress:
     )
 
 
-def track(items: Iterable[T], description: str, total: int | None = None, visible: bool = True) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, total: int | None = None, visible: bool = True) -> Iterator[T]:
     with progress_bar(visible) as bar:
         yield from bar.track(items, total=total, description=description)
 

@@ -40,7 +40,7 @@ class TrainLoader:
         atexit.register(_close, weakref.ref(batches))
         return batches
 
-    def _batches(self) -> Generator[Batch, None, None]:
+    def _batches(self) -> Generator[Batch]:
         size, rank, ranks = self.batch_size, comm.get_rank(), comm.get_world_size()
         loader: DataLoader[Any] = DataLoader(
             self.samples,
@@ -58,7 +58,7 @@ class TrainLoader:
             yield batch
 
 
-def _close(reference: "weakref.ref[Generator[Batch, None, None]]") -> None:
+def _close(reference: "weakref.ref[Generator[Batch]]") -> None:
     if (batches := reference()) is not None:
         batches.close()
 

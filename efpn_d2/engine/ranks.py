@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from detectron2.utils import comm
@@ -12,7 +12,6 @@ from detectron2.utils import comm
 from efpn_d2.core.errors import UserError
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _MINUTES_BETWEEN_NOTICES = 10.0
 
@@ -21,7 +20,7 @@ class SharedError(UserError):
     """One that every rank raises at the same place, so that they can still wait for each other."""
 
 
-def on_main_rank(work: Callable[[], T]) -> T:
+def on_main_rank[T](work: Callable[[], T]) -> T:
     """Do `work` once, and give every rank its result or its UserError."""
     box: list[Any] = [_attempt(work) if comm.is_main_process() else None]
     if comm.get_world_size() > 1:
@@ -33,7 +32,7 @@ def on_main_rank(work: Callable[[], T]) -> T:
     return outcome
 
 
-def on_every_rank(work: Callable[[], T]) -> T:
+def on_every_rank[T](work: Callable[[], T]) -> T:
     """Each rank does its own `work`. If any meets a UserError, all raise it."""
     outcome = _attempt(work)
     for error in comm.all_gather(outcome if isinstance(outcome, UserError) else None):
@@ -50,12 +49,12 @@ def wait_for_ranks() -> None:
             comm.synchronize()
 
 
-def all_gather(value: T) -> list[T]:
+def all_gather[T](value: T) -> list[T]:
     wait_for_ranks()
     return comm.all_gather(value)
 
 
-def _attempt(work: Callable[[], T]) -> T | UserError:
+def _attempt[T](work: Callable[[], T]) -> T | UserError:
     try:
         return work()
     except UserError as error:

@@ -60,7 +60,9 @@ def restore_at_step(
 
     The rates then follow from today's config, so that a run can be given a longer schedule, with any scheduler.
     """
-    rates = [{key: group[key] for key in ("lr", "initial_lr") if key in group} for group in optimizer.param_groups]
+    rates: list[dict[str, Any]] = [
+        {key: group[key] for key in ("lr", "initial_lr") if key in group} for group in optimizer.param_groups
+    ]
     try:
         load_state()
     except (ValueError, KeyError):

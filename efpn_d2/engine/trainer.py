@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from inspect import getattr_static
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -43,7 +43,6 @@ from efpn_d2.modeling.hardware import describe_hardware
 from efpn_d2.weights.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
-Hook = TypeVar("Hook", bound=HookBase)
 
 
 class Trainer(DefaultTrainer):
@@ -203,7 +202,7 @@ class Trainer(DefaultTrainer):
         # Saving comes last, so that a checkpoint has every hook's state as it is after the step.
         self._hooks.sort(key=lambda hook: isinstance(hook, SaveAndStop))
 
-    def hooks_of_type(self, kind: type[Hook]) -> list[Hook]:
+    def hooks_of_type[Hook: HookBase](self, kind: type[Hook]) -> list[Hook]:
         return [hook for hook in self._hooks if isinstance(hook, kind)]
 
     def release_signals(self) -> None:

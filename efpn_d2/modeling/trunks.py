@@ -138,7 +138,7 @@ class TimmTrunk(Backbone):
             def leads_to(names: Sequence[str]) -> list[bool]:
                 if not names:
                     return [False for _ in parameters]
-                total = sum(features[name].sum() for name in names)
+                total = torch.stack([features[name].sum() for name in names]).sum()
                 gradients = torch.autograd.grad(total, parameters, allow_unused=True, retain_graph=True)
                 return [gradient is not None for gradient in gradients]
 
