@@ -7,7 +7,7 @@ channels:
 dependencies:
   - python>=3.13,<3.15  # the newest that Detectron2 is built for; ONNX Runtime has no build for 3.15
   - detectron2
-  - pytorch>=2.9
+  - pytorch>=2.9,<2.16  # which dropped the torch.jit.script that Detectron2 calls
   - torchvision
   - numpy
   - pillow

@@ -1,6 +1,7 @@
 """Trainer as Detectron2's users extend it."""
 
 import json
+import multiprocessing
 from collections import Counter
 from pathlib import Path
 
@@ -179,3 +180,18 @@ def test_a_cut_object_makes_no_positive_anchor(generator):
     else:
         positive = rpn.sample(anchors[None], TrueBoxes.of([truth])).boxes
     assert positive.tolist() == [[4, 4, 36, 36]]
+
+
+def test_workers_take_a_mapper_that_does_not_pickle_under_python_3_14s_start_method(synthetic):
+    class Marking(Trainer):
+        @classmethod
+        def build_mapper(cls, cfg):
+            return lambda item: item | {"marked": True}
+
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("forkserver", force=True)
+    try:
+        loader = Marking.build_train_loader(tiny_config(synthetic, settings={"DATALOADER.NUM_WORKERS": 1}))
+        assert next(iter(loader))[0]["marked"]
+    finally:
+        multiprocessing.set_start_method(before, force=True)

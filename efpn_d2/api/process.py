@@ -28,6 +28,7 @@ def setup_process(level: int = logging.INFO) -> None:
     # Detectron2 0.6 calls PyTorch in dated ways, which no user can act on.
     warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="detectron2")
+    warnings.filterwarnings("ignore", "`torch.jit.script` is ")
     warnings.filterwarnings("ignore", ".*GradScaler", module="detectron2|torch")
     warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1×1 kernels, whose layouts are all the same
     for name in _LOGGERS:

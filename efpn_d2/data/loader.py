@@ -1,6 +1,7 @@
 """Batches of training samples, the same in a resumed run as in an unbroken one."""
 
 import atexit
+import multiprocessing
 import signal
 import weakref
 from collections.abc import Generator, Iterator, Sequence
@@ -50,6 +51,7 @@ class TrainLoader:
             num_workers=self.workers,
             collate_fn=list,
             worker_init_fn=_leave_signals_to_the_trainer,
+            multiprocessing_context=_start_method() if self.workers else None,
         )
         for batch in loader:
             for item in batch:
@@ -61,6 +63,12 @@ class TrainLoader:
 def _close(reference: "weakref.ref[Generator[Batch]]") -> None:
     if (batches := reference()) is not None:
         batches.close()
+
+
+def _start_method() -> str:
+    """Python 3.14's default on Linux would run the user's script again, and refuse a mapper that does not pickle."""
+    method = multiprocessing.get_start_method()
+    return "fork" if method == "forkserver" else method
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:

@@ -32,11 +32,11 @@ def kernels_of(network: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in network.named_parameters() if value.ndim > 1}
 
 
-def checkpoint_bytes(content: Mapping[str, Any]) -> memoryview:
+def checkpoint_bytes(content: Mapping[str, Any]) -> bytes:
     """A .pth file, made in memory: `torch.save` would report a full disk as an obscure RuntimeError."""
     buffer = io.BytesIO()
     torch.save(dict(content), buffer)
-    return buffer.getbuffer()
+    return buffer.getvalue()
 
 
 def write_model(
