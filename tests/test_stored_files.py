@@ -23,13 +23,13 @@ RELEASES = {
     "0.4.0": ("4ff3391", "efpn_d2.engine.export"),
     "0.6.0": ("6f4e2a8", "efpn_d2.engine.exporting.agreement"),
 }
-IMAGE, CHECKPOINT = "data/val/images/synthetic_val_0.jpg", "model_0000094.pth"
+IMAGE, CHECKPOINT = "data/val/images/synthetic_val_0.jpg", "model_0000037.pth"
 SETTINGS = {key: value for key, value in TINY.items() if key not in ("EFPN.ORIENTED", "EFPN.TEST.INT8")} | {
     "DATASETS.TRAIN": "data",
     "DATASETS.TEST": "data",
     "OUTPUT_DIR": "run",
-    "SOLVER.MAX_ITER": 100,
-    "SOLVER.CHECKPOINT_PERIOD": 95,
+    "SOLVER.MAX_ITER": 40,
+    "SOLVER.CHECKPOINT_PERIOD": 38,
     "EFPN.CLUSTER_ANCHORS": True,
     "EFPN.PRECISION": "fp32",
     "EFPN.AUGMENT.ROTATION": 0,  # 0.2 turned the labels of round objects in another way
@@ -42,7 +42,8 @@ import efpn_d2
 from efpn_d2.cli import main
 
 assert "code" in pathlib.Path(efpn_d2.__file__).parts
-with patch("pathlib.Path.unlink"):  # or the run would delete its periodic checkpoint as it ends
+# Or the run would delete its periodic checkpoint as it ends. Its few boxes all show in far fewer crops.
+with patch("pathlib.Path.unlink"), patch("efpn_d2.anchors.fit._CROPS_SAMPLED", 300):
     assert main(["train", "--config-file", "demo.yaml", *sys.argv[2:]]) == 0
 with patch(sys.argv[1] + "._MUST_AGREE", 0):  # so young a model's scores nearly tie
     assert main(["export", "--model", "run/model.safetensors", "--out", "model.onnx"]) == 0
@@ -63,7 +64,7 @@ def check_out(commit, folder, *paths):
 @pytest.fixture(scope="module", params=RELEASES)
 def stored(request, tmp_path_factory):
     """A folder in which that release has trained a tiny model, exported it, and predicted with it."""
-    folder, (commit, exporter) = tmp_path_factory.mktemp("release"), RELEASES[request.param]
+    folder, (commit, exporter) = tmp_path_factory.mktemp(request.param, numbered=False), RELEASES[request.param]
     check_out(commit, folder / "code", "efpn_d2", "configs")
     write_synthetic_dataset(folder / "data", {"train": 6, "val": 1}, (400, 300))
     environment = os.environ | {"PYTHONPATH": str(folder / "code")}
@@ -93,7 +94,7 @@ def test_a_stored_model_finds_what_it_found(stored, name):
 def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
     copy_as_if_stopped(stored)
     status, output = efpn("train", "--config-file", "run/config.yaml", "--resume")
-    assert status == 0 and "at step 95" in output, output
+    assert status == 0 and "at step 38" in output, output
     ours, theirs = (read_weights(folder / "run/model.safetensors").tensors for folder in (Path(), stored))
     statistics = [name for name in ours if "running_" in name]  # which are now averaged as the weights are
     torch.testing.assert_close(*({n: own.pop(n) for n in statistics} for own in (ours, theirs)), rtol=0.3, atol=0.3)
@@ -118,7 +119,8 @@ def test_under_todays_recipe_a_stored_run_is_scored_as_it_was(stored, efpn):
 
 def test_a_stored_run_is_not_resumed_under_another_recipe(stored, efpn):
     copy_as_if_stopped(stored)
-    status, output = efpn("train", "--config-file", "demo.yaml", "--resume", *pairs(SETTINGS), "MODEL.EFPN.NORM", "GN")
+    change = {"MODEL.EFPN.NORM": "GN"} if stored.name == "0.6.0" else {}  # whose recipe is still today's
+    status, output = efpn("train", "--config-file", "demo.yaml", "--resume", *pairs(SETTINGS | change))
     assert status == 1 and "Resume with its config.yaml" in " ".join(output.split())
 
 
