@@ -4,6 +4,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from support import LEARNING, tiny_config
 
@@ -17,9 +18,24 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a trained model go to one process, so that it is trained once. Others go by their file."""
+    """Tests go to processes by their file. One process trains the shared model while the others do without it."""
+
+    def turn(item):
+        return 0 if "oriented_run" in item.fixturenames else 2 if "trained_run" in item.fixturenames else 1
+
+    items.sort(key=turn)
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("trained" if "trained_run" in item.fixturenames else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{turn(item)}"))
+
+
+def made_once(name, make, tmp_path_factory):
+    """A folder that `make` fills in the first process to ask, and that the others then share."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / name
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            make(folder)
+    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -50,18 +66,17 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def synthetic(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("synthetic")
-    write_synthetic_dataset(folder, {"train": 40, "val": 3}, (400, 300))
-    return folder
+    def write(folder):
+        write_synthetic_dataset(folder, {"train": 40, "val": 3}, (400, 300))
+
+    return made_once("synthetic", write, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def trained_run(synthetic, tmp_path_factory):
     """The folder of a small model that has learnt to find the synthetic objects."""
-    folder = tmp_path_factory.mktemp("run")
-    own_anchors = {"MODEL.ANCHOR_GENERATOR.SIZES": [[16, 24], [36, 52], [72, 100]]}
-    Trainer(tiny_config(synthetic, folder, LEARNING | own_anchors)).train()
-    return folder
+    settings = LEARNING | {"MODEL.ANCHOR_GENERATOR.SIZES": [[16, 24], [36, 52], [72, 100]]}
+    return made_once("run", lambda folder: Trainer(tiny_config(synthetic, folder, settings)).train(), tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

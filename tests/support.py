@@ -50,7 +50,7 @@ TINY = {
 
 # Enough for a tiny model to learn the synthetic scenes well, in about a minute.
 LEARNING = {
-    "SOLVER.MAX_ITER": 600,
+    "SOLVER.MAX_ITER": 400,
     "EFPN.CROPS.SIZE": 192,
     "EFPN.CROPS.ZOOM": [1, 1],
     "EFPN.AUGMENT.ROTATION": 0,

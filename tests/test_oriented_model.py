@@ -197,10 +197,10 @@ def car_parks(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def oriented_run(car_parks, tmp_path_factory):
-    """A small model that has learnt the tilted, crowded objects, with clustered anchors."""
+def oriented_run(car_parks, trained_run, tmp_path_factory):
+    """A small model that has learnt the tilted, crowded objects, with clustered anchors. It began as an upright one."""
     folder = tmp_path_factory.mktemp("oriented")
-    settings = AUTO | {"EFPN.CLUSTER_ANCHORS": True}
+    settings = AUTO | {"EFPN.CLUSTER_ANCHORS": True, "MODEL.WEIGHTS": trained_run, "SOLVER.MAX_ITER": 300}
     Trainer(tiny_config(car_parks, folder, LEARNING | settings)).train()
     return folder
 

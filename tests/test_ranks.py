@@ -103,8 +103,10 @@ def test_a_mistake_on_two_ranks_is_one_line(efpn):
 
 
 def test_two_ranks_share_a_folder_of_images_and_the_tiles_of_a_large_one(trained_run, synthetic, efpn):
-    large = Image.new("RGB", (5000, 3300))
-    large.paste(Image.open(next(synthetic.glob("val/images/*"))), (2300, 1500))
+    scene = Image.open(next(synthetic.glob("val/images/*")))
+    # In the ground's colour: on black, which it never saw, a small model may see thousands of objects.
+    large = scene.resize((1, 1)).resize((5000, 3300))
+    large.paste(scene, (2300, 1500))
     large.save("large.jpg")
     options = "--model", trained_run, "--format", "coco", "--device", "cpu", "--score", 0.5, "--no-preview"
     command = "predict", synthetic / "val/images", "large.jpg", *options, "--scales", 0.4

@@ -93,7 +93,7 @@ def test_a_stored_model_finds_what_it_found(stored, name):
 
 def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
     copy_as_if_stopped(stored)
-    status, output = efpn("train", "--config-file", "run/config.yaml", "--resume")
+    status, output = efpn("train", "--config-file", "run/config.yaml", "--resume", "EFPN.TEST.INT8", False)
     assert status == 0 and "at step 38" in output, output
     ours, theirs = (read_weights(folder / "run/model.safetensors").tensors for folder in (Path(), stored))
     statistics = [name for name in ours if "running_" in name]  # which are now averaged as the weights are
