@@ -54,7 +54,7 @@ def test_real_objects_are_found_beside_a_cloud_or_fill(real_data):
     detector, encoding = Detector(resolution=0, classes=labelled), ENCODINGS["16-bit"]
     clear, cloud, fill = (detector(real_data / f"cases/stretch/{name}.tif") for name in ("clear", "cloud", "fill"))
     assert clear.counts() == cloud.counts() == fill.counts()
-    assert {"baseball-diamond", "ground-track-field", "tennis-court"} <= set(clear.names)
+    assert clear.counts().items() >= {"baseball-diamond": 1, "ground-track-field": 1, "tennis-court": 6}.items()
     found = dict.fromkeys(["clear", "soft clouds", "low fill"], 0)
     for scene in open_dataset("nwpu_val").sample(15):
         clear = encoding.encode(np.asarray(Image.open(scene.image)))

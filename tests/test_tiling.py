@@ -194,3 +194,12 @@ def test_a_part_inside_a_likely_whole_of_its_class_is_doubted():
     # The others are of another class, half outside, and too large to be a part.
     assert found.scores.tolist() == pytest.approx([0.8, 0.7, 0.9 * (1 - 0.8**2 / 2), 0.6, 0.2])
     assert found.boxes[2].tolist() == boxes[1] and len(discount_parts(detections([]))) == 0
+
+
+def test_a_row_of_likelier_objects_is_doubted_instead_of_them():
+    boxes = [[0, 0, 100, 40], [0, 0, 30, 40], [35, 0, 65, 40], [70, 0, 100, 40]]
+    found = discount_parts(detections(boxes, [0.8, 0.95, 0.9, 0.7]))
+    assert found.scores.tolist() == pytest.approx([0.95, 0.9, 0.7, 0.4]) and found.boxes[3].tolist() == boxes[0]
+    # One likelier part fills only 30% of it.
+    found = discount_parts(detections(boxes, [0.8, 0.95, 0.75, 0.7]))
+    assert found.scores.tolist() == pytest.approx([0.8, 0.95 * 0.68, 0.75 * 0.68, 0.7 * 0.68])
