@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import shapely
-from PIL import Image
 
 from efpn_d2.core.affine import Affine
 from efpn_d2.core.console import track
@@ -19,6 +18,7 @@ from efpn_d2.core.geometry import is_upright
 from efpn_d2.core.polygons import least_rectangles
 from efpn_d2.core.scene import CUT, Labels, Scene
 from efpn_d2.formats.dota import label_text
+from efpn_d2.images.bands import as_picture
 from efpn_d2.images.opening import open_image
 from efpn_d2.tiling.adaptive_scale import training_tiles
 from efpn_d2.tiling.clipping import clip_labels, shows_enough
@@ -88,7 +88,7 @@ class TileWriter:
 
     def _save(self, pixels: np.ndarray, name: str) -> None:
         with atomic_path(self.folder / "images" / f"{name}.{self.image_format}") as partial:
-            Image.fromarray(pixels).save(partial, None, **_SAVE_OPTIONS[self.image_format])
+            as_picture(pixels).save(partial, None, **_SAVE_OPTIONS[self.image_format])
 
 
 def tile_name(scene_name: str, tile: Tile) -> str:

@@ -55,9 +55,14 @@ def channel_order(count: int, order: str) -> list[int]:
     return [2, 1, 0, *range(3, count)] if order == "BGR" else list(range(count))
 
 
+def as_picture(pixels: np.ndarray) -> Image.Image:
+    """Pillow's own way of copying a window out of a larger array is over a hundred times as slow."""
+    return Image.fromarray(np.ascontiguousarray(pixels))
+
+
 def through_pillow(pixels: np.ndarray, change: Callable[[Image.Image], Image.Image]) -> np.ndarray:
     """Apply `change` to (height, width, bands) bytes. Pillow would take a fourth band for alpha, so it gets three."""
     if pixels.shape[2] == 3:
-        return np.asarray(change(Image.fromarray(pixels)))
-    further = (np.asarray(change(Image.fromarray(pixels[..., band]))) for band in range(3, pixels.shape[2]))
+        return np.asarray(change(as_picture(pixels)))
+    further = (np.asarray(change(as_picture(pixels[..., band]))) for band in range(3, pixels.shape[2]))
     return np.dstack([through_pillow(pixels[..., :3], change), *further])

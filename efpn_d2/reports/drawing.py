@@ -14,7 +14,7 @@ from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import require_for_training
 from efpn_d2.core.outputs import Sources, saving
 from efpn_d2.core.scene import Scene
-from efpn_d2.images.bands import AS_STORED, Rendering
+from efpn_d2.images.bands import AS_STORED, Rendering, as_picture
 from efpn_d2.images.opening import open_image
 from efpn_d2.images.source import ImageSource
 
@@ -74,7 +74,7 @@ def draw(
 
 def draw_layers(image: ImageSource, layers: Sequence[Layer], title: str, side: int, window: Window) -> Image.Image:
     """`window`, at most `side` pixels long, with outlines and a key. Text on each box would hide a crowd."""
-    picture = Image.fromarray(image.overview(side, window))
+    picture = as_picture(image.overview(side, window))
     to_picture = Affine.from_window(window, picture.size)
     pen = ImageDraw.Draw(picture)
     for layer in layers:

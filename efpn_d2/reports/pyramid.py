@@ -11,6 +11,7 @@ from PIL import Image
 
 from efpn_d2.core.areas import Area, touches
 from efpn_d2.core.files import make_folder
+from efpn_d2.images.bands import as_picture
 from efpn_d2.images.source import ImageSource
 
 TILE_SIDE = 512
@@ -51,7 +52,7 @@ def _path(folder: Path, zoom: int, x: int, y: int) -> Path:
 
 def _save(pixels: np.ndarray, path: Path) -> None:
     """Padded with black, or the viewer would stretch a tile at the image's edge."""
-    Image.fromarray(pixels).crop((0, 0, TILE_SIDE, TILE_SIDE)).save(path, quality=_QUALITY)
+    as_picture(pixels).crop((0, 0, TILE_SIDE, TILE_SIDE)).save(path, quality=_QUALITY)
 
 
 def _join_four(folder: Path, zoom: int, x: int, y: int) -> None:

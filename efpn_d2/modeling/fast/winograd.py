@@ -77,7 +77,7 @@ class _Convolution(torch.autograd.Function):
         kernel_points = _to_points(kernel, "kernel")  # (36, out, in)
         ctx.save_for_backward(x, kernel_points)  # not the points of x, which take 2.25 times its memory
         ctx.dilation = dilation
-        products = _multiply(_to_points(x, "input", dilation), kernel_points.mT)  # (36, patches, out)
+        products = torch.bmm(_to_points(x, "input", dilation), kernel_points.mT)  # (36, patches, out)
         count, _, height, width = x.shape
         return _to_cells(products, "output", count, height, width, dilation)
 
@@ -89,17 +89,11 @@ class _Convolution(torch.autograd.Function):
         of_x = of_kernel = None
         if ctx.needs_input_grad[0]:
             count, _, height, width = x.shape
-            of_x = _to_cells(_multiply(points, kernel_points), "input", count, height, width, ctx.dilation)
+            of_x = _to_cells(torch.bmm(points, kernel_points), "input", count, height, width, ctx.dilation)
         if ctx.needs_input_grad[1]:
-            products = _multiply(points.mT, _to_points(x, "input", ctx.dilation))  # (36, out, in)
+            products = torch.bmm(points.mT, _to_points(x, "input", ctx.dilation))  # (36, out, in)
             of_kernel = _to_cells(products, "kernel", products.shape[1], 3, 3)
         return of_x, of_kernel, None
-
-
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    """A matrix product at each point. A patch's 36 results lie together in memory, as the next step reads them."""
-    products = left.new_empty(left.shape[1], _POINTS**2, right.shape[2]).transpose(0, 1)
-    return torch.bmm(left, right, out=products)
 
 
 def _to_points(maps: Tensor, part: str, dilation: int = 1) -> Tensor:
@@ -114,7 +108,7 @@ def _to_points(maps: Tensor, part: str, dilation: int = 1) -> Tensor:
 def _to_cells(points: Tensor, part: str, count: int, height: int, width: int, dilation: int = 1) -> Tensor:
     """The transpose of `_to_points`."""
     rows, weights = _taps_of_cells(part, count, height, width, dilation)
-    cells = F.embedding_bag(rows, points.transpose(0, 1).flatten(0, 1), per_sample_weights=weights, mode="sum")
+    cells = F.embedding_bag(rows, points.flatten(0, 1), per_sample_weights=weights, mode="sum")
     return cells.view(count, height, width, -1).permute(0, 3, 1, 2).detach()  # autograd would not let a view change
 
 
@@ -134,11 +128,13 @@ def _taps_of_cells(part: str, count: int, height: int, width: int, dilation: int
     down, across = _side_matrix(part, height, dilation), _side_matrix(part, width, dilation)
     y, y_weights = _nonzero(down.flatten(0, 1).T)  # (height, taps)
     x, x_weights = _nonzero(across.flatten(0, 1).T)
-    y = y // _POINTS * len(across) * _POINTS**2 + y % _POINTS * _POINTS
-    x = x // _POINTS * _POINTS**2 + x % _POINTS
+    patches_a_map = len(down) * len(across)
+    rows_a_point = count * patches_a_map  # the rows are (36, maps, patches down, patches across)
+    y = y % _POINTS * _POINTS * rows_a_point + y // _POINTS * len(across)
+    x = x % _POINTS * rows_a_point + x // _POINTS
     rows = y[:, None, :, None] + x[None, :, None, :]
     weights = y_weights[:, None, :, None] * x_weights[None, :, None, :]
-    return _for_each_map(rows, weights, count, len(down) * len(across) * _POINTS**2)
+    return _for_each_map(rows, weights, count, patches_a_map)
 
 
 def _side_matrix(part: str, length: int, dilation: int) -> Tensor:
