@@ -5,7 +5,7 @@ BUILD ?= $(or $(BUILT),$(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || ech
 BIN := .venv/bin
 READY := .venv/.ready-$(BUILD)
 
-.PHONY: env demo builtin test lint
+.PHONY: env demo builtin test test-all lint
 
 env: $(READY)
 
@@ -31,8 +31,13 @@ builtin: $(READY)
 	  --set EFPN.TEST.THRESHOLDS "[0.89, 0.78, 0.9, 0.9, 0.9, 0.88, 0.9, 0.89, 0.85, 0.63]"
 
 # Tiny models gain little from threads, so each core runs tests of its own instead.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-all: $(READY)
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

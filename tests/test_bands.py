@@ -61,6 +61,7 @@ def test_a_fourth_band_that_is_read_masks_nothing_and_is_resized_like_the_others
     assert (smaller[..., 3] == open_image(pixels[..., 3]).overview(20)[..., 0]).all()
 
 
+@pytest.mark.slow
 def test_a_class_that_shows_only_in_band_4_is_learnt_and_exported(efpn, caplog):
     pixels, boxes = hidden_objects(0)
     put_geotiff("d/a.tif", pixels), put_vectors("d/a.gpkg", on_ground(boxes))

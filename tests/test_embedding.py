@@ -114,6 +114,7 @@ def test_a_timm_trunk_gives_timms_own_features(name):
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
+@pytest.mark.slow
 def test_a_convnext_trunk_learns_at_its_own_rate_and_exports(synthetic, efpn):
     hub_file(CONVNEXT)
     settings = {"MODEL.WEIGHTS": CONVNEXT, "MODEL.BACKBONE.FREEZE_AT": 2, "EFPN.SOLVER.TRUNK_LR_FACTOR": 0.1}

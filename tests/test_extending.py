@@ -141,6 +141,7 @@ def test_every_build_method_takes_effect(synthetic):
     assert isinstance(trainer.optimizer, torch.optim.RMSprop) and trainer.optimizer.param_groups[0]["lr"] == 1e-4 / 16
 
 
+@pytest.mark.slow
 def test_a_users_test_loader_and_detectron2s_evaluator(trained_run):
     class Stock(Trainer):
         @classmethod

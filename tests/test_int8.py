@@ -103,6 +103,7 @@ def test_a_compact_export_keeps_int8(trained_run, int8_run, efpn):
     assert_nearly_the_same(detector(IMAGE), Detector(trained_run, score=0.5)(IMAGE))
 
 
+@pytest.mark.slow
 def test_an_int8_onnx_file_stands_alone_and_is_kept_only_if_it_passes(trained_run, synthetic, efpn, monkeypatch):
     verdicts = iter([Verdict(False, "it is worse"), Verdict(True, "it is as good")])
     monkeypatch.setattr(traced_model, "judge", lambda *arguments: next(verdicts))

@@ -45,6 +45,7 @@ def test_taking_the_offset_off_puts_labels_on_their_objects_however_a_crop_lies(
     assert checked > 10
 
 
+@pytest.mark.slow
 def test_training_learns_which_way_the_labels_lie(trained_run, synthetic, tmp_path):
     shutil.copytree(synthetic / "train", "data")
     for path in (tmp_path / "data/labelTxt").iterdir():

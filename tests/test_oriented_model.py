@@ -263,6 +263,7 @@ def test_the_export_gives_pytorchs_rectangles(oriented_run, efpn):
     assert len(nothing) == 0 and nothing.oriented
 
 
+@pytest.mark.slow
 def test_guided_anchoring_trains_and_exports_oriented(car_parks, efpn):
     nothing = {"MODEL.GUIDED_ANCHORING.LOCATION_THRESHOLD": 0.99, "DATASETS.TEST": [], "SOLVER.MAX_ITER": 30}
     Trainer(tiny_config(car_parks, settings=GUIDED | ORIENTED | nothing)).train()

@@ -180,6 +180,7 @@ def test_the_model_file_holds_no_paths_and_stands_alone(trained_run, synthetic, 
     assert (Detector("m.safetensors")(scene[0]).boxes == detector(scene[0]).boxes).all()
 
 
+@pytest.mark.slow
 def test_real_geotiffs(real_data, trained_run, efpn):
     assert efpn("predict", real_data / "geotiff", "--model", trained_run, "--out", "o", "--score", 0)[0] == 0
     for path in (real_data / "geotiff").glob("*.tif"):
@@ -189,6 +190,7 @@ def test_real_geotiffs(real_data, trained_run, efpn):
         assert features and all(extent.contains(shapely.geometry.shape(feature["geometry"])) for feature in features)
 
 
+@pytest.mark.slow
 def test_real_objects_in_a_utm_mosaic_land_where_they_are(real_data, efpn):
     pixels, truth = mosaic(1500)
     options = "--resolution", 0, "--classes", "airplane"

@@ -81,6 +81,7 @@ def test_two_ranks_under_torchrun_score_as_one_does(trained_run, synthetic, efpn
     assert one == two and one["mAP"] > 88
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_launcher_saves_and_stops_both_ranks(synthetic):
     options = tiny_options(
         synthetic, "run", {"SOLVER.MAX_ITER": 99999, "SOLVER.CHECKPOINT_PERIOD": 0, "DATALOADER.NUM_WORKERS": 1}
@@ -170,6 +171,7 @@ def lag_behind():
     assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout > timedelta(days=1)
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_waited_for_and_the_wait_is_told():
     launch(lag_behind, "cpu", Cluster(2))
     assert all("still waiting" in Path(f"rank{rank}.log").read_text() for rank in (0, 1))

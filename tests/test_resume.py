@@ -169,6 +169,7 @@ def test_a_resume_with_harmless_changes_passes(synthetic):
     assert run(tiny_config(shutil.copytree(synthetic, "moved"), settings=harmless)).start_iter == 4
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments(synthetic):
     context = multiprocessing.get_context("forkserver")  # forks with PyTorch imported but no threads started
     context.set_forkserver_preload(["efpn_d2.engine.trainer", "torch.utils.tensorboard", "torch._dynamo"])

@@ -125,6 +125,7 @@ def test_the_schedule_grows_with_the_root_of_the_objects():
     assert [steps_for(squares([10] * count), 1000) for count in (1, 5000, 20_000, 45_000)] == [1000, 1000, 2000, 3000]
 
 
+@pytest.mark.slow
 def test_objects_far_larger_than_a_crop_are_found_with_no_settings(efpn):
     random = np.random.default_rng(0)
     for index in range(10):

@@ -49,13 +49,21 @@ def test_with_a_given_range_a_chip_looks_exactly_as_it_does_in_its_scene(trained
     assert (Detector(trained_run, value_range=(100, 1120))(scene).boxes == Detector(trained_run)(GROUND).boxes).all()
 
 
-def test_real_objects_are_found_beside_a_cloud_or_fill(real_data):
+@pytest.fixture(scope="module")
+def detector():
     labelled = [name for name in nwpu.CLASSES if name != "vehicle"]  # the cars in these scenes are not
-    detector, encoding = Detector(resolution=0, classes=labelled), ENCODINGS["16-bit"]
+    return Detector(resolution=0, classes=labelled)
+
+
+def test_real_objects_are_found_beside_a_cloud_or_fill(real_data, detector):
     clear, cloud, fill = (detector(real_data / f"cases/stretch/{name}.tif") for name in ("clear", "cloud", "fill"))
     assert clear.counts() == cloud.counts() == fill.counts()
     assert clear.counts().items() >= {"baseball-diamond": 1, "ground-track-field": 1, "tennis-court": 6}.items()
-    found = dict.fromkeys(["clear", "soft clouds", "low fill"], 0)
+
+
+@pytest.mark.slow
+def test_as_many_are_found_in_many_real_scenes(real_data, detector):
+    encoding, found = ENCODINGS["16-bit"], dict.fromkeys(["clear", "soft clouds", "low fill"], 0)
     for scene in open_dataset("nwpu_val").sample(15):
         clear = encoding.encode(np.asarray(Image.open(scene.image)))
         for name in found:

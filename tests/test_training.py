@@ -121,6 +121,7 @@ def test_a_non_finite_loss_stops_the_run_and_names_the_images(synthetic):
     assert all(value.isfinite().all() for value in read_weights("run/model_0000002.pth").tensors.values())
 
 
+@pytest.mark.slow
 def test_10_by_20_px_objects_are_learnt():
     for index in range(10):
         image, lines = Image.new("RGB", (96, 96), "gray"), []
