@@ -118,7 +118,7 @@ def test_a_timm_trunk_gives_timms_own_features(name):
 def test_a_convnext_trunk_learns_at_its_own_rate_and_exports(synthetic, efpn):
     hub_file(CONVNEXT)
     settings = {"MODEL.WEIGHTS": CONVNEXT, "MODEL.BACKBONE.FREEZE_AT": 2, "EFPN.SOLVER.TRUNK_LR_FACTOR": 0.1}
-    trainer = Trainer(tiny_config(synthetic, settings=LEARNING | settings | {"SOLVER.MAX_ITER": 130}))
+    trainer = Trainer(tiny_config(synthetic, settings=LEARNING | settings | {"SOLVER.MAX_ITER": 200}))
     trunk = trainer.model.backbone.bottom_up.model
     rates = {p: group["initial_lr"] for group in trainer.optimizer.param_groups for p in group["params"]}
     assert {rates.get(p) for p in trunk.stages_0.parameters()} == {None}

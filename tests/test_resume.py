@@ -185,7 +185,7 @@ def test_sigkill_at_random_moments(synthetic):
             assert process.is_alive() and time.monotonic() < deadline
             time.sleep(0.0005)
 
-    for attempt in range(12):
+    for attempt in range(20):
         before, process = newest(), context.Process(target=run, args=(cfg,))
         process.start()
         try:

@@ -42,7 +42,7 @@ import efpn_d2
 from efpn_d2.cli import main
 
 assert "code" in pathlib.Path(efpn_d2.__file__).parts
-# Or the run would delete its periodic checkpoint as it ends. Its few boxes all show in far fewer crops.
+# The run would delete its periodic checkpoint as it ends, and draw far more crops than its few boxes need.
 with patch("pathlib.Path.unlink"), patch("efpn_d2.anchors.fit._CROPS_SAMPLED", 300):
     assert main(["train", "--config-file", "demo.yaml", *sys.argv[2:]]) == 0
 with patch(sys.argv[1] + "._MUST_AGREE", 0):  # so young a model's scores nearly tie
@@ -93,7 +93,7 @@ def test_a_stored_model_finds_what_it_found(stored, name):
 
 def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
     copy_as_if_stopped(stored)
-    status, output = efpn("train", "--config-file", "run/config.yaml", "--resume", "EFPN.TEST.INT8", False)
+    status, output = efpn("train", "--config-file", "run/config.yaml", "--resume")
     assert status == 0 and "at step 38" in output, output
     ours, theirs = (read_weights(folder / "run/model.safetensors").tensors for folder in (Path(), stored))
     statistics = [name for name in ours if "running_" in name]  # which are now averaged as the weights are
