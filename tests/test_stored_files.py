@@ -91,7 +91,8 @@ def test_a_stored_model_finds_what_it_found(stored, name):
     np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-3)
 
 
-def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
+def test_a_stored_run_resumes_with_its_weights_and_its_momentum(stored, efpn):
+    """Releases draw other anchors and RoIs, so the last steps are alike only through the optimizer's state."""
     copy_as_if_stopped(stored)
     status, output = efpn("train", "--config-file", "run/config.yaml", "--resume")
     assert status == 0 and "at step 38" in output, output
@@ -99,6 +100,16 @@ def test_a_stored_run_resumes_to_the_weights_that_it_reached_then(stored, efpn):
     statistics = [name for name in ours if "running_" in name]  # which are now averaged as the weights are
     torch.testing.assert_close(*({n: own.pop(n) for n in statistics} for own in (ours, theirs)), rtol=0.3, atol=0.3)
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+
+    start = live_weights(stored / "run" / CHECKPOINT)
+    our_move, their_move = (live_weights(folder / "run/model_final.pth") - start for folder in (Path(), stored))
+    assert (our_move - their_move).norm() < 0.4 * their_move.norm()
+
+
+def live_weights(checkpoint):
+    """Those that the optimizer moves, before any averaging, as one vector."""
+    live = read_weights(checkpoint).extras["efpn_trainer"]["average"]["live"]
+    return torch.cat([live[name].flatten() for name in sorted(live) if "running_" not in name])
 
 
 def test_under_todays_recipe_a_stored_run_is_scored_as_it_was(stored, efpn):
