@@ -198,6 +198,11 @@ def painted(boxes, width, height):
     return pixels
 
 
+def bare_ground(width, height):
+    """Nearly black. One colour would never reach the network."""
+    return np.random.default_rng(0).integers(2, size=(height, width, 3), dtype=np.uint8)
+
+
 def iou(first, second):
     """Of boxes, row by row."""
     return Shapes(first).iou(Shapes(second))

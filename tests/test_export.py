@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import GUIDED, ONE_BOX_HEAD, tiny_config
+from support import GUIDED, ONE_BOX_HEAD, bare_ground, tiny_config
 
 from efpn_d2 import Detector, Trainer
 from efpn_d2.engine.exporting.tracing import TileGraph, trace
@@ -29,7 +29,7 @@ def test_both_generators_export_and_survive_having_no_proposals(synthetic, efpn,
     Trainer(tiny_config(synthetic, settings=nothing | {"DATASETS.TEST": [], "SOLVER.MAX_ITER": 30})).train()
     status, output = efpn("export", "--model", "run", "--out", "m.onnx")
     assert status == 0, output
-    assert len(Detector("m.onnx", score=0)(np.zeros((70, 50, 3), np.uint8))) == 0
+    assert len(Detector("m.onnx", score=0)(bare_ground(50, 70))) == 0
 
 
 def test_a_graph_that_disagrees_is_not_kept(trained_run, efpn, monkeypatch):

@@ -10,6 +10,7 @@ from efpn_d2 import UserError
 from efpn_d2.images import cache
 from efpn_d2.images.bands import Rendering
 from efpn_d2.images.opening import open_image
+from efpn_d2.images.source import is_blank
 
 RGB = np.random.default_rng(0).integers(1, 256, (90, 120, 3), dtype=np.uint8)
 RAMP = np.tile(np.linspace(0, 1, 120), (90, 1))
@@ -63,7 +64,7 @@ def test_bands_can_be_chosen_and_a_fourth_does_not_dim_the_rest():
 def test_nodata_is_black_skipped_and_left_out_of_the_stretch(dtype, nodata):
     pixels = np.hstack([np.full((90, 100), nodata), RAMP * 1000]).astype(dtype)
     image = open_image(put_raster("a.tif", pixels, nodata=None if np.isnan(nodata) else pixels[0, 0].item()))
-    assert not image.has_data((0, 0, 100, 90)) and image.has_data((0, 0, 101, 90))
+    assert is_blank(image.read((0, 0, 100, 90), (50, 45))) and not is_blank(image.read((0, 0, 104, 90), (104, 90)))
     assert np.abs(image.overview(999)[..., 0] - np.hstack([np.zeros((90, 100)), 255 * RAMP])).max() <= 3
 
 

@@ -9,7 +9,7 @@ import rasterio.warp
 from PIL import Image
 from pycocotools.coco import COCO
 from rasterio.transform import from_origin
-from support import BrightSpots, painted, precision_and_recall, put, put_raster, scene_detector
+from support import BrightSpots, bare_ground, painted, precision_and_recall, put, put_raster, scene_detector
 
 from efpn_d2 import Detector, UserError, load_config
 from efpn_d2.core.settings import flatten
@@ -113,7 +113,7 @@ class Sizes(BrightSpots):
 @pytest.mark.parametrize("config", ["NWPU", "DOTA", "RSOD"])
 @pytest.mark.parametrize(("scale", "side"), [(1, 800), (0.5, 400), (0.25, 200)])
 def test_the_papers_resizing_does_not_undo_scales_or_resolution(config, scale, side):
-    path = put_raster("a.tif", painted([], 1000, 1000), crs="EPSG:32631", transform=from_origin(5e5, 0, 1, 1))
+    path = put_raster("a.tif", bare_ground(1000, 1000), crs="EPSG:32631", transform=from_origin(5e5, 0, 1, 1))
     for scales, resolution in (([scale], None), ([1], 1.0004 / scale)):
         cfg, model = load_config(f"{config}/efpn_X_101_32x8d.yaml", ["EFPN.TEST.SCALES", scales]), Sizes()
         ImageDetector(model, ModelSettings.from_config(flatten(cfg)), resolution=resolution)(path)

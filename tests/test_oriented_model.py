@@ -20,6 +20,7 @@ from support import (
     GUIDED,
     LEARNING,
     ORIENTED,
+    bare_ground,
     labels,
     one_scene,
     polygon_iou,
@@ -259,7 +260,7 @@ def test_the_export_gives_pytorchs_rectangles(oriented_run, efpn):
     expected, found = Detector(oriented_run, overrides=["EFPN.PRECISION", "fp32"])(image), Detector("m.onnx")(image)
     assert len(expected) > 10 and found.names == expected.names and found.oriented
     assert polygon_iou(found.polygons, expected.polygons).min() > 0.995
-    nothing = Detector("m.onnx", score=1)(np.zeros((70, 50, 3), np.uint8))
+    nothing = Detector("m.onnx", score=1)(bare_ground(50, 70))
     assert len(nothing) == 0 and nothing.oriented
 
 
@@ -270,7 +271,7 @@ def test_guided_anchoring_trains_and_exports_oriented(car_parks, efpn):
     status, output = efpn("export", "--model", "run", "--out", "m.onnx")
     assert status == 0, output
     for model in ("run", "m.onnx"):
-        assert len(Detector(model, score=0)(np.zeros((70, 50, 3), np.uint8))) == 0
+        assert len(Detector(model, score=0)(bare_ground(50, 70))) == 0
 
 
 def test_a_registered_datasets_outlines_are_oriented():

@@ -12,7 +12,7 @@ import rasterio.warp
 import shapely
 from PIL import Image
 from rasterio.transform import Affine, from_origin
-from support import BrightSpots, painted, precision_and_recall, put, put_raster, scene_detector
+from support import BrightSpots, bare_ground, painted, precision_and_recall, put, put_raster, scene_detector
 
 from benchmarks.inputs import mosaic
 from efpn_d2 import Detector, UserError
@@ -52,7 +52,7 @@ def test_four_times_the_area_is_about_four_times_the_tiles():
     counts = []
     for side in (2000, 4000):
         model = BrightSpots()
-        scene_detector(model, Tiling(256, 64))(open_image(painted([], side, side)))
+        scene_detector(model, Tiling(256, 64))(open_image(bare_ground(side, side)))
         counts.append(model.tiles)
     assert 3.5 < counts[1] / counts[0] < 4.5
 
@@ -69,6 +69,16 @@ def test_a_30000_px_geotiff_is_read_by_window_and_its_nodata_skipped():
     tracemalloc.stop()
     assert found.boxes.tolist() == [[17_010, 29_020, 17_060, 29_050]]
     assert model.tiles <= 4 and peak < 100e6
+
+
+@pytest.mark.parametrize("fill", [(0, 0, 0), (0, 90, 200)])
+def test_tiles_of_one_colour_are_skipped_but_one_other_pixel_is_enough(fill):
+    pixels = np.full((1000, 1000, 3), fill, np.uint8)
+    pixels[999, 999, 0] = pixels[500, 0, 0] = 255
+    model = BrightSpots()
+    found = scene_detector(model, Tiling(256, 8))(open_image(pixels)).detections
+    assert sorted(found.boxes.tolist()) == [[0, 500, 1, 501], [999, 999, 1000, 1000]]
+    assert model.tiles == 3  # of 16: the two that share the first pixel, and the corner
 
 
 def test_a_14000_px_png():

@@ -12,8 +12,17 @@ from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.formats.synthetic import synthetic_scene
 from efpn_d2.images.bands import Rendering
 from efpn_d2.images.opening import open_image
+from efpn_d2.images.stretch import Stretch
 
 GROUND = np.asarray(synthetic_scene(600, 400, np.random.default_rng(0))[0])
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 3), (301, 250, 4), (3, 20_000, 3)])
+def test_each_band_is_stretched_by_its_own_range(shape):
+    pixels, low = np.random.default_rng(0).integers(2000, size=shape).astype(np.float32), 100.0 * np.arange(shape[2])
+    expected = (pixels - low).clip(0, 1020) / 4
+    pixels[-1, -1, :3], expected[-1, -1, :3] = (np.nan, np.inf, -np.inf), (0, 255, 0)
+    assert np.abs(Stretch(low, low + 1020).apply(pixels) - expected).max() <= 0.5
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

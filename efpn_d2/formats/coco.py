@@ -100,11 +100,14 @@ def outline_in_box(segmentation: Any, box: Sequence[float]) -> list[float] | Non
         return None
     if len(outline) < 3:
         return None
-    extent = np.concatenate([outline.min(axis=0), outline.max(axis=0)])
-    if not (np.abs(extent - box).max() <= _OUTLINE_SLACK and (extent[2:] > extent[:2]).all()):
+    xs, ys = outline.T.tolist()  # on so few points, NumPy's calls would take most of the time
+    extent = min(xs), min(ys), max(xs), max(ys)
+    is_near = all(abs(own - stated) <= _OUTLINE_SLACK for own, stated in zip(extent, box))
+    if not (is_near and extent[2] > extent[0] and extent[3] > extent[1] and math.isfinite(sum(xs) + sum(ys))):
         return None
-    onto_box = Affine.from_window(extent.tolist(), (1, 1)).then(Affine.to_window((1, 1), box))
-    return onto_box(outline).round(6).ravel().tolist()
+    if extent != tuple(box):
+        outline = Affine.from_window(extent, (1, 1)).then(Affine.to_window((1, 1), box))(outline)
+    return outline.round(6).ravel().tolist()
 
 
 def dataset_text(dataset: Dataset, file_names: Sequence[str]) -> str:

@@ -106,9 +106,10 @@ def file_text(scene: Scene, image_name: str, classes: Sequence[str]) -> str:
 
 def _shape(item: Element, where: str) -> Sequence[float]:
     def values(parent: str, *tags: str) -> Sequence[float]:
-        if missing := [tag for tag in tags if item.find(f"{parent}/{tag}") is None]:
-            raise UserError(f"{where}: <{parent}> lacks <{missing[0]}>.")
-        return numbers((item.findtext(f"{parent}/{tag}") for tag in tags), where)
+        texts = list(map(item.findall(parent)[0].findtext, tags))  # a path would be many times slower
+        if None in texts:
+            raise UserError(f"{where}: <{parent}> lacks <{tags[texts.index(None)]}>.")
+        return numbers(texts, where)
 
     if item.find("robndbox") is not None:
         x, y, width, height, radians = values("robndbox", "cx", "cy", "w", "h", "angle")

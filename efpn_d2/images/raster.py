@@ -13,7 +13,7 @@ from rasterio.enums import MaskFlags, Resampling
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.windows import Window as RasterWindow
 
-from efpn_d2.core.affine import Affine, Box, Size, Window
+from efpn_d2.core.affine import Affine, Box, Size
 from efpn_d2.core.errors import UserError
 from efpn_d2.images.bands import AS_STORED, Rendering, choose_bands
 from efpn_d2.images.geography import Georeference
@@ -24,7 +24,6 @@ from efpn_d2.images.source import (
     ArrayImage,
     ImageSource,
     enclosing,
-    resize,
     valid_and_finite,
 )
 from efpn_d2.images.stretch import Stretch, sample_scene
@@ -102,23 +101,9 @@ class RasterImage(ImageSource):
     def read(self, window: Box, size: Size) -> np.ndarray:
         if self.sequential:
             return self._whole().read(window, size)
-        by_gdal = self._is_shrunk_by_gdal(window, size)
-        pixels, valid = self._read_raw(window, size) if by_gdal else self._read_raw(enclosing(window))
-        if stretch := self.stretch:
-            pixels = stretch.apply(pixels)
-        pixels = pixels if valid is None or valid.all() else pixels * valid[..., None]
-        return pixels if by_gdal else resize(pixels, window, size)
-
-    def has_data(self, window: Window, size: Size | None = None) -> bool:
-        if not self.masked and np.dtype(self.file.dtypes[0]).kind != "f":
-            return True
-        if self.sequential:
-            return self._whole().has_data(window)
-        x0, y0, x1, y1 = window
-        if not (size and self._is_shrunk_by_gdal(window, size)):
-            size = min(x1 - x0, 4096), min(y1 - y0, 4096)
-        valid = self._read_raw(window, size)[1]
-        return valid is None or bool(valid.any())
+        if self._is_shrunk_by_gdal(window, size):
+            return self._rendered(*self._read_raw(window, size), (0, 0, *size), size)
+        return self._rendered(*self._read_raw(enclosing(window)), window, size)
 
     def close(self) -> None:
         self.file.close()

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Self
 
 import numpy as np
@@ -23,8 +23,14 @@ def valid_and_finite(valid: np.ndarray | None, pixels: np.ndarray) -> np.ndarray
     """The mask `valid`, less the pixels that are NaN or infinite. None stands for every pixel."""
     if pixels.dtype.kind != "f":
         return valid
-    finite = np.isfinite(pixels).all(axis=2)
+    finite = reduce(np.logical_and, np.isfinite(pixels).transpose(2, 0, 1))  # far quicker than `all` over three
     return finite if valid is None else finite & valid
+
+
+def is_blank(pixels: np.ndarray) -> bool:
+    """Of one colour: nodata, or the undeclared fill around a mosaic. For real ground, the first row settles it."""
+    first_row = pixels[0]
+    return bool((first_row == first_row[0]).all() and (pixels == first_row).all())
 
 
 def enclosing(box: Box) -> Window:
@@ -61,12 +67,18 @@ class ImageSource(ABC):
         """What brings its values to 8 bits; None if they have 8 already."""
         return None
 
-    def has_data(self, window: Window, size: Size | None = None) -> bool:
-        """`size` is that at which it would be read."""
-        return True
-
     def close(self) -> None:  # noqa: B027
         pass
+
+    def _rendered(self, pixels: np.ndarray, valid: np.ndarray | None, box: Box, size: Size) -> np.ndarray:
+        """`resize`, in 8 bits and with black for the pixels that are not `valid`."""
+        if valid is not None and not valid.any():
+            return np.zeros((size[1], size[0], pixels.shape[2]), np.uint8)
+        if stretch := self.stretch:
+            pixels = stretch.apply(pixels)
+        if valid is not None and not valid.all():
+            pixels = pixels * valid[..., None]
+        return resize(pixels, box, size)
 
     def overview(self, longest_side: int, window: Window | None = None) -> np.ndarray:
         """The image, or a `window` of it, as RGB."""
@@ -113,15 +125,7 @@ class ArrayImage(ImageSource):
 
     def read(self, window: Box, size: Size) -> np.ndarray:
         pixels, valid = self._read_raw(enclosing(window))
-        if self.stretch:
-            pixels = self.stretch.apply(pixels)
-        if valid is not None:
-            pixels = pixels * valid[..., None]
-        return resize(pixels, window, size)
-
-    def has_data(self, window: Window, size: Size | None = None) -> bool:
-        valid = self._read_raw(window)[1]
-        return valid is None or bool(valid.any())
+        return self._rendered(pixels, valid, window, size)
 
     def _read_raw(self, window: Window) -> tuple[np.ndarray, np.ndarray | None]:
         x0, y0, x1, y1 = window
@@ -144,9 +148,6 @@ class TurnedImage(ImageSource):
     def read(self, window: Box, size: Size) -> np.ndarray:
         pixels = self.stored.read(self._stored_window(window), self.flips.of_size(size))
         return self.flips.of_pixels(pixels)
-
-    def has_data(self, window: Window, size: Size | None = None) -> bool:
-        return self.stored.has_data(enclosing(self._stored_window(window)))
 
     def close(self) -> None:
         self.stored.close()

@@ -21,6 +21,7 @@ _MOST_SAMPLES = 300 * 300
 _FILL_SHARE = 0.002  # a fill that covers less cannot move the percentiles
 _FILL_GAP = 0.1  # of the range of the other values
 _FILL_PEAK = 4  # times as common as the next value
+_VALUES_IN_CACHE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,17 @@ class Stretch:
         return ", ".join(dict.fromkeys(f"{low:.6g} to {high:.6g}" for low, high in zip(self.low, self.high)))
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
+        height, width, bands = pixels.shape
+        # Along whole rows, since NumPy is slow over three bands at a time.
+        by_band = self.low, 255 / (self.high - self.low)
+        low, gain = (np.tile(np.broadcast_to(values, bands), width).astype(np.float32) for values in by_band)
+        result = np.empty((height, width * bands), np.uint8)
+        step = math.ceil(_VALUES_IN_CACHE / len(low))
         with np.errstate(over="ignore", invalid="ignore"):
-            scaled = (pixels - self.low.astype(np.float32)) * (255 / (self.high - self.low)).astype(np.float32)
-        return np.nan_to_num(scaled, copy=False).clip(0, 255).round().astype(np.uint8)
+            for top in range(0, height, step):
+                scaled = (pixels[top : top + step].reshape(-1, len(low)) - low) * gain
+                result[top : top + step] = np.where(scaled > 0, scaled, 0).clip(0, 255).round()  # NaN is black
+        return result.reshape(pixels.shape)
 
 
 def sample_scene(read: ReadRaw, width: int, height: int) -> tuple[np.ndarray, np.ndarray]:

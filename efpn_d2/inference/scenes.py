@@ -15,7 +15,7 @@ from efpn_d2.core.detections import Detections
 from efpn_d2.core.geometry import area as box_area
 from efpn_d2.core.geometry import bounds, corners, sides
 from efpn_d2.core.polygons import long_side_first
-from efpn_d2.images.source import ImageSource
+from efpn_d2.images.source import ImageSource, is_blank
 from efpn_d2.inference.planning import plan_tiles
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.inference.sharing import SharedScene
@@ -119,7 +119,7 @@ class SceneDetector:
             found = found[holds_centres(area, found.polygons)]
         if self.settings.discount_parts:
             found = discount_parts(found)
-        if found.oriented or self.settings.oriented:  # the second, in case no tile held any data
+        if found.oriented or self.settings.oriented:  # the second, in case every tile was blank
             found = replace(found, polygons=long_side_first(found.polygons), oriented=True)
         return SceneResult(found, sightings.proposals)
 
@@ -166,11 +166,12 @@ class SceneDetector:
         return bool((result.detections.scores >= _LIKELY_SCORE).sum() >= self.settings.capacity)
 
     def _read_ahead(self, image: ImageSource, tiles: list[Tile]) -> Iterator[tuple[int, list[Tile], list[np.ndarray]]]:
-        """Yield (the size of a batch, its tiles that hold data, their pixels) while the next is read."""
+        """Yield (the size of a batch, its tiles that show anything, their pixels) while the next is read."""
 
         def read(batch: list[Tile]) -> tuple[int, list[Tile], list[np.ndarray]]:
-            with_data = [tile for tile in batch if image.has_data(tile.window, tile.size)]
-            return len(batch), with_data, [image.read(tile.window, tile.size) for tile in with_data]
+            pixels = {tile: image.read(tile.window, tile.size) for tile in batch}
+            shown = [tile for tile in batch if not is_blank(pixels[tile])]
+            return len(batch), shown, [pixels[tile] for tile in shown]
 
         # A batch never mixes sizes: padding would change GroupNorm's statistics, and so the detections.
         runs = [list(run) for _, run in groupby(tiles, key=lambda tile: tile.size)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from efpn_d2.data.registry import as_record
 from efpn_d2.engine.testing import SceneModel
 from efpn_d2.evaluation.scoring import score
 from efpn_d2.images.opening import open_image
+from efpn_d2.images.source import is_blank
 from efpn_d2.inference.planning import plan_tiles
 from efpn_d2.inference.resampling import own_resampling
 from efpn_d2.inference.scenes import TileModel
@@ -55,8 +56,8 @@ def calibration_tiles(dataset: Dataset, settings: ModelSettings) -> Iterator[np.
             windows = np.array([tile.window for tile in tiles], float).reshape(-1, 4)
             has_objects = np.isin(np.arange(len(tiles)), touching_pairs(windows, scene.labels.boxes)[0])
             best_first = (tiles[index] for index in np.argsort(random.random(len(tiles)) - has_objects))
-            for tile in islice((tile for tile in best_first if image.has_data(tile.window, tile.size)), tiles_a_scene):
-                yield image.read(tile.window, tile.size)
+            pixels = (image.read(tile.window, tile.size) for tile in best_first)
+            yield from islice(filterfalse(is_blank, pixels), tiles_a_scene)
 
 
 def judge(cfg: CfgNode, reference: TileModel, int8: TileModel, dataset: Dataset | None) -> Verdict:
