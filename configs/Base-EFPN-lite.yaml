@@ -25,8 +25,8 @@ MODEL:
     LOSS_WEIGHT: 3.0
     PRE_NMS_TOPK_TRAIN: 200
     POST_NMS_TOPK_TRAIN: 300
-    PRE_NMS_TOPK_TEST: 6000
-    POST_NMS_TOPK_TEST: 4000
+    PRE_NMS_TOPK_TEST: 13500
+    POST_NMS_TOPK_TEST: 9000
   ROI_HEADS:
     BATCH_SIZE_PER_IMAGE: 64
     IOU_THRESHOLDS: [0.35]  # a tiny object's looser proposals must be drawn to it, or they stay as doubles
@@ -55,6 +55,7 @@ EFPN:
   ORIENTED: auto  # as the training labels are
   CLUSTER_ANCHORS: True
   TILES:
+    SIZE: 1536  # in prediction, a pixel costs the same as in a smaller tile, and fewer are seen twice
     BACKGROUND_SHARE: 0.25
   CROPS:
     SIZE: 256

@@ -63,6 +63,14 @@ def test_an_onnx_export_keeps_more_proposals_in_a_crowd_too(trained_run, tanks, 
     assert len(Detector("m.onnx")(tanks)) == len(expected) >= 60
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+def test_the_built_in_model_takes_its_recipes_tiles_unless_told_otherwise(precision):
+    def side(*overrides):
+        return Detector(overrides=["EFPN.PRECISION", precision, *overrides]).settings.tiling.size
+
+    assert side() == load_config("builtin.yaml").EFPN.TILES.SIZE and side("EFPN.TILES.SIZE", 640) == 640
+
+
 def test_the_built_in_model_finds_a_crowd_of_real_tanks(real_data):
     assert Detector()(real_data / "cases/crowded/crowd.png").counts() == {"storage-tank": 676}
 

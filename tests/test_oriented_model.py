@@ -218,6 +218,13 @@ def test_the_model_learns_angles(oriented_run):
     assert "Task1_storage-tank.txt" in ZipFile(folder / "Task1.zip").namelist()
 
 
+@pytest.mark.slow
+def test_angles_are_learnt_from_scratch_too(car_parks):
+    settings = AUTO | {"EFPN.CLUSTER_ANCHORS": True, "SOLVER.MAX_ITER": 600}
+    scores = Trainer(tiny_config(car_parks, settings=LEARNING | settings)).train()["oriented"]
+    assert scores["mAP"] > 88 and scores["mAP75"] > 55
+
+
 @pytest.mark.parametrize("format", ["dota", "coco"])
 def test_predicting_and_scoring_gives_the_runs_own_scores(oriented_run, car_parks, efpn, format):
     assert efpn("predict", f"{car_parks}:val", "--model", oriented_run, "--out", "o", "--format", format)[0] == 0

@@ -2,6 +2,8 @@
 
 import ast
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,9 +40,14 @@ def stored_settings(metadata: Mapping[str, Any], source: str) -> dict[str, Any] 
         return None
     if str(metadata.get(VERSION_KEY)) != str(WEIGHTS_VERSION):
         raise UserError(f"{source} was written by a newer efpn_d2. Upgrade to open it.")
-    settings = flatten(parse_yaml(metadata[CONFIG_KEY], source))
+    settings = deepcopy(_parsed(metadata[CONFIG_KEY], source))
     refuse_newer_config(settings, source)
     return settings
+
+
+@lru_cache(maxsize=1)  # opening a model asks more than once
+def _parsed(text: str, source: str) -> dict[str, Any]:
+    return flatten(parse_yaml(text, source))
 
 
 def refuse_newer_config(settings: Settings, source: str) -> None:

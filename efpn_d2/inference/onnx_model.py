@@ -46,10 +46,8 @@ def output_names(oriented: bool) -> tuple[str, ...]:
 
 def graph_follows(file: ModelFile, changes: Settings) -> bool:
     """Whether the graphs in a model file can do as the `changes` ask, their precision aside."""
-    changes = {key: value for key, value in changes.items() if key != "EFPN.PRECISION"}
-    if not changes:
-        return True
     stored = stored_settings(file.metadata, str(file.path)) or {}
+    changes = {key: value for key, value in changes.items() if key != "EFPN.PRECISION"}
     return changes.keys() <= stored.keys() and not _fixed_in_graph(stored, typed(changes, stored, "Command line"))
 
 
