@@ -18,6 +18,7 @@ from efpn_d2.modeling.hardware import pick_dtype, precision_name
 EFPN = shutil.which("efpn", path=Path(sys.executable).parent) or "efpn"
 _CHECKOUT = Path(__file__).parent.parent
 _SCENES, _SIDE = 8, 6000
+_SMALL_TILES = "--set", "EFPN.TILES.SIZE", "1024"
 
 
 def rows(setting: Setting) -> Iterator[Row]:
@@ -38,9 +39,10 @@ def rows(setting: Setting) -> Iterator[Row]:
     in_pytorch = "--device", "cpu", "--set", "EFPN.PRECISION", precision_name(pick_dtype("auto", torch.device("cpu")))
     for image in (setting.scratch / "small.jpg", *geotiffs):
         arguments = "predict", str(image), "--out", str(out)
-        costs = in_turns((_run, [plain, *arguments], out), (_run, [EFPN, *arguments, *in_pytorch], out), rounds=5)
-        work = f"efpn predict {image.name}, plain install of {megabytes:.0f} MB"
-        yield Row(work, "with PyTorch", *(cost._replace(peak_mb=0) for cost in costs))
+        commands = [plain, *arguments], [EFPN, *arguments, *in_pytorch], [plain, *arguments, *_SMALL_TILES]
+        ours, *others = (cost._replace(peak_mb=0) for cost in in_turns(*((_run, own, out) for own in commands)))
+        yield Row(f"efpn predict {image.name}, plain install of {megabytes:.0f} MB", "with PyTorch", ours, others[0])
+        yield Row("", "with tiles of 1,024 px", ours, others[1])
 
 
 def _install_plain(scratch: Path) -> tuple[str, float]:

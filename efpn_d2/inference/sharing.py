@@ -10,7 +10,7 @@ from efpn_d2.core.errors import UserError
 from efpn_d2.images.finding import Place
 from efpn_d2.images.opening import image_header
 
-_PIXELS_FOR_A_RANK = 8e6  # about ten tiles, which repay opening the image once more
+_PIXELS_FOR_A_RANK = 8e6  # several tiles, which repay opening the image once more
 
 
 class Ranks(NamedTuple):
