@@ -83,6 +83,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
     augment.BAND_SHUFFLE = 0.0  # share of samples whose three bands change places
     augment.GREY_INVERSION = 0.0  # share of grey samples that are made negatives
     augment.CHECK_CONTRAST = False  # make no negatives if the objects are always the brighter, or always the darker
+    augment.CHECK_RADAR = False  # turn no samples if the images are radar's, and hold many objects
 
     solver = ours.SOLVER = CfgNode()
     solver.OPTIMIZER = "SGD"  # or AdamW

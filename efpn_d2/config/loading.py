@@ -19,6 +19,10 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the configs inside the package, a checkout beside it.
 PACKAGED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _LAZY_CONFIG = "is a Detectron2 LazyConfig, which runs code as it loads. Give a YAML config of keys and values."
+_WORKED_OUT_BY = {
+    "EFPN.CLUSTER_ANCHORS": {"MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS"},
+    "EFPN.AUGMENT.CHECK_RADAR": {"EFPN.AUGMENT.ROTATION", "EFPN.AUGMENT.QUARTER_TURNS"},
+}
 
 
 def load_config(
@@ -43,9 +47,9 @@ def load_config(
     else:
         for path, content in config_chain(find_config(config_file)):
             refuse_newer_config(content, str(path))
-            merge(cfg, _keeping_given_anchors(content), str(path))
+            merge(cfg, _keeping_what_is_given(content), str(path))
     changes = from_pairs(overrides)
-    merge(cfg, _keeping_given_anchors(changes), "Command line")
+    merge(cfg, _keeping_what_is_given(changes), "Command line")
     settle_device(cfg, insisted="MODEL.DEVICE" in changes)
     check_config(cfg)
     return cfg
@@ -123,10 +127,10 @@ def keys_chosen_in(config_file: str | Path) -> set[str]:
     return {key for path, keys in config_chain(find_config(config_file)) if path.resolve() not in bases for key in keys}
 
 
-def _keeping_given_anchors(values: Settings) -> Settings:
-    """Whoever gives anchors means them to be used, though a base file asks for clustered ones."""
-    gives_anchors = values.keys() & {"MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS"}
-    return {"EFPN.CLUSTER_ANCHORS": False, **values} if gives_anchors else values
+def _keeping_what_is_given(values: Settings) -> Settings:
+    """Whoever gives anchors or turns means them to be used, though a base file asks for those to be worked out."""
+    switched_off = [switch for switch, keys in _WORKED_OUT_BY.items() if values.keys() & keys]
+    return {**dict.fromkeys(switched_off, False), **values}
 
 
 def _default_config() -> CfgNode:

@@ -36,6 +36,7 @@ _HARMLESS_TO_THE_RUN = (
     "SOLVER.REFERENCE_WORLD_SIZE",  # what it scales is compared
     "SOLVER.AMP.ENABLED",
     "EFPN.PRECISION",
+    "EFPN.AUGMENT.CHECK_RADAR",  # what it decides is compared
     "EFPN.SOLVER.BASE_STEPS",
     "EFPN.SOLVER.KEEP_CHECKPOINTS",
 )

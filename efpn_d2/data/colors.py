@@ -34,7 +34,7 @@ class ColorChanges:
     blur: float = 0.0
 
     def apply(self, pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        grey = _is_grey(pixels)
+        grey = is_grey(pixels)
         if self.jitter:
             factors = 1 + random.uniform(-self.jitter, self.jitter, 3)
             pixels = through_pillow(pixels, partial(_enhanced, factors))
@@ -66,6 +66,6 @@ def _tinted(pixels: np.ndarray, strength: float, random: np.random.Generator) ->
     return np.dstack([curves[band].take(pixels[..., band]) for band in range(bands)])
 
 
-def _is_grey(pixels: np.ndarray) -> bool:
+def is_grey(pixels: np.ndarray) -> bool:
     """By most of its pixels, since the padding of a crop is not."""
     return bool(np.median(np.ptp(pixels[::_SAMPLING_STEP, ::_SAMPLING_STEP], axis=2)) <= _GREY_SPREAD)

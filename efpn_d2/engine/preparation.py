@@ -17,6 +17,7 @@ from efpn_d2.data.contrast import keeps_its_contrast
 from efpn_d2.data.datasets import classes_in_data, evaluation_data, training_data, training_parts
 from efpn_d2.data.identity import count_shared_images
 from efpn_d2.data.imagery import describe_imagery, settle_imagery
+from efpn_d2.data.radar import is_radar
 from efpn_d2.data.scales import settle_scales
 from efpn_d2.data.schedule import steps_for
 from efpn_d2.engine.ranks import on_main_rank
@@ -42,6 +43,7 @@ FILLED_IN_KEYS = (
     "EFPN.TEST.FITTED_SCALES",
     "EFPN.TEST.THRESHOLDS",
 )
+_OBJECTS_THAT_NEED_NO_TURNS = 1000  # fewer may need the variety more than they need to look right
 
 
 def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: bool = False) -> CfgNode:
@@ -74,6 +76,7 @@ def complete_config(cfg: CfgNode, run: CfgNode | None = None, users_samples: boo
     _settle_orientation(cfg, train, users_samples)
     if not run:
         _settle_inversion(cfg, train)
+        _settle_turning(cfg, train)
     if fitting_scales:
         logger.info("For objects of these sizes, scenes are read at scales %s.", cfg.EFPN.TEST.SCALES)
     if cfg.SOLVER.MAX_ITER == 0:
@@ -146,6 +149,14 @@ def _settle_inversion(cfg: CfgNode, train: Dataset) -> None:
         logger.info("The objects keep their contrast with the ground, so no sample is made a negative.")
 
 
+def _settle_turning(cfg: CfgNode, train: Dataset) -> None:
+    augment, rendering = cfg.EFPN.AUGMENT, Rendering.from_config(flatten(cfg))
+    has_variety = sum(len(scene.labels) for scene in train.scenes) >= _OBJECTS_THAT_NEED_NO_TURNS
+    if augment.CHECK_RADAR and has_variety and on_main_rank(lambda: is_radar(train, rendering)):
+        augment.ROTATION, augment.QUARTER_TURNS = 0.0, False
+        logger.info("The images look like radar's, so no sample is turned. EFPN.AUGMENT.CHECK_RADAR False turns them.")
+
+
 def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
     given, stored = flatten(cfg), flatten(run)
     keys = ["EFPN.HOLD_OUT", *(key for key in FILLED_IN_KEYS if not given[key])]
@@ -155,6 +166,8 @@ def _take_what_was_worked_out(cfg: CfgNode, run: CfgNode) -> None:
         keys.append("EFPN.ORIENTED")
     if cfg.EFPN.AUGMENT.CHECK_CONTRAST and not run.EFPN.AUGMENT.GREY_INVERSION:
         keys.append("EFPN.AUGMENT.GREY_INVERSION")
+    if cfg.EFPN.AUGMENT.CHECK_RADAR and not (run.EFPN.AUGMENT.ROTATION or run.EFPN.AUGMENT.QUARTER_TURNS):
+        keys += ["EFPN.AUGMENT.ROTATION", "EFPN.AUGMENT.QUARTER_TURNS"]
     if cfg.EFPN.CLUSTER_ANCHORS:
         keys += ["MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS", "EFPN.CLUSTER_ANCHORS"]
     if cfg.MODEL.WEIGHTS and cfg.MODEL.WEIGHTS == run.MODEL.WEIGHTS:
