@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from support import BrightSpots, iou, labels, one_scene, painted, put, put_raster, tiny_config
+from support import BrightSpots, bare_ground, iou, labels, one_scene, painted, put, put_raster, tiny_config
 
 from efpn_d2 import Detector, UserError
 from efpn_d2.cli import main
@@ -186,7 +186,8 @@ def test_the_check_fails_int8_that_loses_an_object(labelled):
 
 def test_calibration_prefers_tiles_with_objects():
     box = [1520, 1520, 1540, 1540]
-    dataset = one_scene(labels([box]), size=(2000, 2000), image=put_raster("scene.tif", painted([box], 2000, 2000)))
+    image = put_raster("scene.tif", painted([box], 2000, 2000) | bare_ground(2000, 2000)[..., 0])
+    dataset = one_scene(labels([box]), size=(2000, 2000), image=image)
     tiles = list(calibration_tiles(dataset, ModelSettings(("a",), Tiling(128, 0))))
     assert len(tiles) == 24 and tiles[0].max() == 255
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from threading import Barrier
 
 import pytest
-from support import BrightSpots, painted, put, put_raster
+from support import BrightSpots, bare_ground, painted, put, put_raster
 
 from efpn_d2 import UserError
 from efpn_d2.inference.detector import ImageDetector
@@ -22,7 +22,7 @@ BOXES = [[10, 10, 30, 30], [90, 40, 330, 60], [200, 180, 230, 215]]  # the secon
 def images(monkeypatch):
     monkeypatch.setattr("efpn_d2.inference.sharing._PIXELS_FOR_A_RANK", 10_000)
     small = [put_raster(f"{name}.tif", painted(BOXES[:1], 60, 50)) for name in "abc"]
-    return [*small, put_raster("large.tif", painted(BOXES, 400, 300))]
+    return [*small, put_raster("large.tif", painted(BOXES, 400, 300) | bare_ground(400, 300)[..., 0])]
 
 
 def run_job(images, out, models):
