@@ -43,6 +43,7 @@ def squares(*classes):
     [
         ([[8], [100]], [2.0]),  # 16 / 8
         ([[2]], [4.0]),  # and no more
+        ([[12.5], [100]], [1.4]),  # and no less
         ([[13], [100]], [1.0]),  # not enlarged for little
         ([[100]], [1.0]),  # nor shrunk without need
         ([[960]], [0.2]),  # 192 / 960

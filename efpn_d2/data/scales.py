@@ -10,7 +10,7 @@ from efpn_d2.core.dataset import Dataset
 from efpn_d2.core.geometry import sides
 
 _SMALL_OBJECT = 20  # pixels of √area, which are enough to learn from
-_TINY_OBJECT = 16  # what smaller ones are enlarged to
+_TINY_OBJECT, _ENLARGED_OBJECT = 13, 16  # those under the first are enlarged to at least the second
 _LEAST_ENLARGING, _MOST_ENLARGING = 1.4, 4  # time grows with the square of it
 _LONGEST_OBJECT = 1.25  # crop sides: a model finds objects a little larger than any it has seen
 _LARGE_OBJECT = 0.75  # crop sides, which leaves some context
@@ -45,8 +45,8 @@ def finest_that_fits(scales: list[float], length: float, crop: int) -> float:
 
 def _finest_scale(small: float, coarsest: float) -> float:
     """Enlarge tiny objects. Otherwise shrink as far as the large objects need and the small ones bear."""
-    if _TINY_OBJECT / small >= _LEAST_ENLARGING:
-        return min(_TINY_OBJECT / small, _MOST_ENLARGING)
+    if small < _TINY_OBJECT:
+        return float(np.clip(_ENLARGED_OBJECT / small, _LEAST_ENLARGING, _MOST_ENLARGING))
     return min(1, max(coarsest, _SMALL_OBJECT / small))
 
 
