@@ -15,6 +15,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import DefaultPredictor, DefaultTrainer
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone, build_model
+from detectron2.utils.env import seed_all_rng
 from support import LEARNING, ROOT, hub_file, put, tiny_config
 from torch import nn
 
@@ -31,6 +32,7 @@ assert list(model.backbone.output_shape()) == ["p2", "p3", "p4", "p5", "p6"]
 """
 
 
+@pytest.mark.slow
 def test_the_snippets_in_the_docs_run(synthetic, trained_run):
     hub_file("timm/resnet18.a1_in1k")
     shutil.copytree(synthetic, "path/to/data"), shutil.copytree(trained_run, "output/mine")
@@ -75,6 +77,7 @@ def with_masks(synthetic):
 
 @pytest.mark.parametrize("kind", ["faster", "mask", "retina"])
 def test_stock_training_and_prediction_from_our_model_file(kind, trained_run, with_masks):
+    seed_all_rng(0)  # DefaultTrainer does not, and the fresh heads would depend on which tests ran before
     start = trained_run / "model.safetensors"
     settings = STOCK_HEADS | (RETINANET if kind == "retina" else {}) | {"MODEL.WEIGHTS": start, "SOLVER.BASE_LR": 1e-6}
     cfg = tiny_config(with_masks, settings=settings | {"DATASETS.TEST": [], "INPUT.MIN_SIZE_TRAIN": [150]})
