@@ -40,9 +40,10 @@ def rows(setting: Setting) -> Iterator[Row]:
     for image in (setting.scratch / "small.jpg", *geotiffs):
         arguments = "predict", str(image), "--out", str(out)
         commands = [plain, *arguments], [EFPN, *arguments, *in_pytorch], [plain, *arguments, *_SMALL_TILES]
-        ours, *others = (cost._replace(peak_mb=0) for cost in in_turns(*((_run, own, out) for own in commands)))
-        yield Row(f"efpn predict {image.name}, plain install of {megabytes:.0f} MB", "with PyTorch", ours, others[0])
-        yield Row("", "with tiles of 1,024 px", ours, others[1])
+        costs = in_turns(*((_run, command, out) for command in commands), rounds=5)
+        ours, with_pytorch, small_tiles = (cost._replace(peak_mb=0) for cost in costs)
+        yield Row(f"efpn predict {image.name}, plain install of {megabytes:.0f} MB", "with PyTorch", ours, with_pytorch)
+        yield Row("", "with tiles of 1,024 px", ours, small_tiles)
 
 
 def _install_plain(scratch: Path) -> tuple[str, float]:

@@ -64,7 +64,7 @@ def test_bands_can_be_chosen_and_a_fourth_does_not_dim_the_rest():
 def test_nodata_is_black_skipped_and_left_out_of_the_stretch(dtype, nodata):
     pixels = np.hstack([np.full((90, 100), nodata), RAMP * 1000]).astype(dtype)
     image = open_image(put_raster("a.tif", pixels, nodata=None if np.isnan(nodata) else pixels[0, 0].item()))
-    assert is_blank(image.read((0, 0, 100, 90), (50, 45))) and not is_blank(image.read((0, 0, 104, 90), (104, 90)))
+    assert is_blank(image.read((0, 0, 100, 90), (50, 45))) and not is_blank(image.read((0, 0, 102, 90), (102, 90)))
     assert np.abs(image.overview(999)[..., 0] - np.hstack([np.zeros((90, 100)), 255 * RAMP])).max() <= 3
 
 
