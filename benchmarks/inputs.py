@@ -2,6 +2,7 @@
 
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -30,11 +31,15 @@ def mosaic(side: int) -> tuple[np.ndarray, Labels]:
     return np.array(canvas), Labels(np.concatenate(polygons), labels, np.zeros_like(labels))
 
 
-def write_geotiff(path: Path, side: int) -> Path:
+def utm_bytes(metres: float) -> dict[str, Any]:
+    """For rasterio: a raster of 8 bits, with pixels of this size."""
+    return {"crs": "EPSG:32631", "transform": from_origin(500_000, 5_400_000, metres, metres), "dtype": "uint8"}
+
+
+def write_geotiff(path: Path, side: int, metres: float = 0.5) -> Path:
     """A tiled UTM GeoTIFF that repeats one mosaic."""
     block = mosaic(2048)[0].transpose(2, 0, 1)
-    profile = {"crs": "EPSG:32631", "transform": from_origin(500_000, 5_400_000, 0.5, 0.5), "tiled": True}
-    with open_raster(path, "w", "GTiff", side, side, 3, dtype="uint8", compress="jpeg", **profile) as file:
+    with open_raster(path, "w", "GTiff", side, side, 3, tiled=True, compress="jpeg", **utm_bytes(metres)) as file:
         for y in range(0, side, 2048):
             for x in range(0, side, 2048):
                 part = block[:, : side - y, : side - x]

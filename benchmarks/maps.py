@@ -10,9 +10,8 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 from PIL import Image
-from rasterio.transform import from_origin
 
-from benchmarks.inputs import car_parks, mosaic, write_geotiff
+from benchmarks.inputs import car_parks, mosaic, utm_bytes, write_geotiff
 from benchmarks.measuring import Cost, Row, Setting, Work, measure
 from efpn_d2 import Detector, setup_process
 from efpn_d2.core.detections import Detections
@@ -50,8 +49,7 @@ def _ground_at(metres: float, path: Path) -> Path:
     """A Cloud-Optimized GeoTIFF of real pixels, which are taken to be 0.6 m."""
     side = round(2000 * 0.6 / metres)
     pixels = np.asarray(Image.fromarray(mosaic(2000)[0]).resize((side, side), Image.Resampling.BICUBIC))
-    place = {"crs": "EPSG:32631", "transform": from_origin(500_000, 5_400_000, metres, metres)}
-    with rasterio.open("", "w+", "MEM", side, side, 3, dtype="uint8", **place) as file:
+    with rasterio.open("", "w+", "MEM", side, side, 3, **utm_bytes(metres)) as file:
         file.write(pixels.transpose(2, 0, 1))
         rasterio.shutil.copy(file, path, driver="COG", compress="deflate", level=1, predictor=2, resampling="average")
     return path

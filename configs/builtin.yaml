@@ -35,6 +35,7 @@ EFPN:
     BAND_SHUFFLE: 0.1
     GREY_INVERSION: 0.0
   TEST:
+    ENLARGING: 3.0  # or a car in imagery of 0.5 m is smaller than it can find
     SCALES: [1.4, 0.6, 0.25]
     FITTED_SCALES: [1.4, 0.6, 0.25]  # so each answers only for its own sizes. The Makefile's export sets others
     INT8: False  # the export calibrates it, on the weights as it rounds them

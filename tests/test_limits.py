@@ -19,6 +19,7 @@ from efpn_d2.images.opening import open_image
 from efpn_d2.inference.detector import ImageDetector
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.tiling.grid import Tiling
+from efpn_d2.weights.built_in import SHIPPED_MODEL
 
 
 def crowd_of(patches, side, count):
@@ -64,11 +65,18 @@ def test_an_onnx_export_keeps_more_proposals_in_a_crowd_too(trained_run, tanks, 
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp32"])
-def test_the_built_in_model_takes_its_recipes_tiles_unless_told_otherwise(precision):
-    def side(*overrides):
-        return Detector(overrides=["EFPN.PRECISION", precision, *overrides]).settings.tiling.size
+def test_the_built_in_model_takes_its_recipes_tiles_and_enlarging_unless_told_otherwise(precision):
+    def taken(*overrides):
+        settings = Detector(overrides=["EFPN.PRECISION", precision, *overrides]).settings
+        return settings.tiling.size, settings.enlarging
 
-    assert side() == load_config("builtin.yaml").EFPN.TILES.SIZE and side("EFPN.TILES.SIZE", 640) == 640
+    for cfg in (load_config("builtin.yaml"), load_config(SHIPPED_MODEL)):
+        assert taken() == (cfg.EFPN.TILES.SIZE, cfg.EFPN.TEST.ENLARGING)
+    assert taken("EFPN.TILES.SIZE", 640, "EFPN.TEST.ENLARGING", 1) == (640, 1)
+
+
+def test_a_setting_that_is_newer_than_a_model_file_keeps_it_in_int8():
+    assert "int8" in Detector(device="cpu", overrides=["EFPN.TEST.ENLARGING", 1]).runs_on
 
 
 def test_the_built_in_model_finds_a_crowd_of_real_tanks(real_data):

@@ -1,5 +1,7 @@
 """One resolution on the ground, in training and in prediction."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import rasterio
@@ -7,8 +9,11 @@ from PIL import Image
 from support import HALF_METRE, BrightSpots, on_ground, painted, put_geotiff, put_vectors, tiny_config
 
 from efpn_d2 import Detector, Trainer, UserError
+from efpn_d2.core.areas import resized
 from efpn_d2.data.datasets import training_data
 from efpn_d2.data.samples import TrainingSamples
+from efpn_d2.evaluation.scoring import score
+from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.images.opening import open_image
 from efpn_d2.inference.detector import ImageDetector
 from efpn_d2.inference.settings import ModelSettings
@@ -26,8 +31,9 @@ def at_resolution(path, across, down, east=0):
     return on_ground(boxes, transform=transform)
 
 
-def spot_finder(resolutions, **options):
-    return ImageDetector(BrightSpots(), ModelSettings(("spot",), Tiling(), resolutions=resolutions), **options)
+def spot_finder(resolutions, enlarging=1, **options):
+    settings = ModelSettings(("spot",), Tiling(), resolutions=resolutions, enlarging=enlarging)
+    return ImageDetector(BrightSpots(), settings, **options)
 
 
 def test_training_sees_every_scene_at_the_median_resolution_and_stores_it():
@@ -48,15 +54,41 @@ def test_training_sees_every_scene_at_the_median_resolution_and_stores_it():
     assert len(files) == 5 and Detector("run").settings.resolutions == (0.5,)
 
 
-@pytest.mark.parametrize(("metres", "seen"), [(0.125, (240, 300)), (0.51, (235, 294)), (1, (120, 150)), (4, (60, 76))])
-def test_an_image_is_brought_into_the_models_range(metres, seen):
+@pytest.mark.parametrize(
+    ("metres", "enlarging", "seen"),
+    [
+        (0.125, 1, (240, 300)),
+        (0.51, 1, (235, 294)),
+        (1, 1, (120, 150)),
+        (4, 1, (60, 76)),
+        (0.125, 3, (240, 300)),
+        (1, 3, (240, 300)),  # to the finest of the range, and no further
+        (2, 3, (180, 225)),  # threefold
+        (4, 1.5, (60, 76)),  # by more, to reach the range at all
+    ],
+)
+def test_an_image_is_brought_into_the_models_range(metres, enlarging, seen):
     at_resolution("a.tif", metres, metres)
-    detector, shapes = spot_finder((0.5, 2)), []
+    detector, shapes = spot_finder((0.5, 2), enlarging), []
     find = detector._scenes.model.boxes
     detector._scenes.model.boxes = lambda bright: shapes.append(bright.shape) or find(bright)
     found = detector("a.tif")
     assert shapes == [seen]
     np.testing.assert_allclose(found.boxes * metres / 0.5, SPOTS, atol=max(1, 2 * metres))
+
+
+@pytest.mark.parametrize(("enlarging", "kernel"), [(1, "BILINEAR"), (3, "LANCZOS")])
+def test_only_a_model_that_enlarges_by_choice_sees_sharper_pixels_than_training_did(enlarging, kernel):
+    ground, tiles = np.random.default_rng(0).integers(0, 100, (40, 50, 3), np.uint8), []
+    put_geotiff("a.tif", ground, HALF_METRE @ rasterio.Affine.scale(2))
+
+    class Watching(BrightSpots):
+        def __call__(self, batch):
+            tiles.extend(batch)
+            return super().__call__(batch)
+
+    ImageDetector(Watching(), ModelSettings(("spot",), Tiling(), resolutions=(0.5,), enlarging=enlarging))("a.tif")
+    np.testing.assert_array_equal(tiles, [Image.fromarray(ground).resize((100, 80), Image.Resampling[kernel])])
 
 
 def test_far_coarser_imagery_is_refused_unless_a_resolution_is_given():
@@ -87,3 +119,12 @@ def test_the_built_in_model_finds_the_same_aircraft_at_any_fine_resolution_and_r
     np.testing.assert_allclose(found[0].boxes, found[1].boxes / 6, atol=6)
     status, output = efpn("predict", real_data / "geotiff/RGB.byte.tif", "--out", "o")
     assert status == 1 and "far too coarse" in output.splitlines()[-1] and output.count("RGB.byte.tif") == 1
+
+
+def test_the_built_in_model_finds_cars_in_imagery_of_half_a_metre(real_data):
+    mix = open_dataset("builtin:val")
+    (scene,) = (scene for scene in mix.scenes if "P1478" in scene.name)
+    car_park = resized(scene, (0.13 / 0.5, 0.13 / 0.5))
+    photo = Image.open(scene.image).resize((car_park.width, car_park.height), Image.Resampling.BICUBIC)
+    put_geotiff("a.tif", np.asarray(photo))
+    assert score(replace(mix, scenes=[car_park]), {scene.name: Detector()("a.tif")}).ap["vehicle"] > 80

@@ -13,7 +13,7 @@ from efpn_d2.inference.onnx_model import MIN_SCORE_KEY, PRECISION_KEY, OnnxTileM
 from efpn_d2.inference.onnx_session import can_use_gpu
 from efpn_d2.inference.scenes import TileModel
 from efpn_d2.inference.settings import ModelSettings
-from efpn_d2.weights.built_in import local_path, with_newer_settings
+from efpn_d2.weights.built_in import local_path
 from efpn_d2.weights.run_folder import model_file_of
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/kfd", "/dev/dxg")  # NVIDIA, Jetson, ROCm and WSL
@@ -25,7 +25,7 @@ def open_model(model: str | Path | None, changes: Settings, min_score: float) ->
     if path.suffix.lower() == ".onnx":
         return _with_settings(OnnxTileModel(Graph(path, source=str(path)), changes, threads=cpu_threads()), min_score)
 
-    file, changes = model_file_of(path), dict(with_newer_settings(model, changes))
+    file, changes = model_file_of(path), dict(changes)
     precision = _graph_to_run(file, changes, path)
     if file is None or precision is None:
         from efpn_d2.engine.models import open_tile_model

@@ -96,6 +96,7 @@ def add_efpn_config(cfg: CfgNode) -> None:
     test = ours.TEST = CfgNode()
     test.SCALES = [1.0]  # every scene is tiled at each of these; empty: fitted to the training objects
     test.FITTED_SCALES = []  # set with fitted scales. While SCALES are these, each answers only for its own sizes
+    test.ENLARGING = 1.0  # a georeferenced image is enlarged by up to this, towards the finest of EFPN.RESOLUTION
     test.THRESHOLDS = []  # the least score that prediction reports, for each class; a run chooses them. Empty: 0.5
     test.DISCOUNT_PARTS = False  # lower the score of a detection inside a much larger one of its class
     test.FLIP = False  # also detect on the mirrored tiles

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from efpn_d2.core.errors import UserError, suggestion
 from efpn_d2.core.files import parse_yaml
+from efpn_d2.core.migrations import revisions_of
 
 CONFIG_VERSION = 1
 # Every weight file of ours, ONNX exports included, holds its format's version and its config under these names.
@@ -47,7 +48,7 @@ def stored_settings(metadata: Mapping[str, Any], source: str) -> dict[str, Any] 
 
 @lru_cache(maxsize=1)  # opening a model asks more than once
 def _parsed(text: str, source: str) -> dict[str, Any]:
-    return flatten(parse_yaml(text, source))
+    return flatten(parse_yaml(text, source)) | revisions_of(text)
 
 
 def refuse_newer_config(settings: Settings, source: str) -> None:

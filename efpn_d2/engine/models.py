@@ -13,7 +13,7 @@ from efpn_d2.core.settings import Settings, flatten, typed
 from efpn_d2.engine.torch_model import TorchTileModel
 from efpn_d2.inference.settings import ModelSettings
 from efpn_d2.modeling.build import build_fast_model
-from efpn_d2.weights.built_in import SHIPPED_MODEL, with_newer_settings
+from efpn_d2.weights.built_in import SHIPPED_MODEL
 from efpn_d2.weights.loading import load_trained
 from efpn_d2.weights.reading import read_weights
 from efpn_d2.weights.run_folder import RunFolder
@@ -33,7 +33,7 @@ def load_network(model: str | Path | None, changes: Settings, min_score: float =
         )
     cfg = weights.config
     cfg.MODEL.DEVICE, cfg.EFPN.PRECISION = "cuda", "auto"  # those of training suited another machine
-    changes = typed(with_newer_settings(model, changes), flatten(cfg), "Command line")
+    changes = typed(changes, flatten(cfg), "Command line")
     refuse_changes_to_model(flatten(cfg), changes, str(path))
     set_values(cfg, changes)
     for head in (cfg.MODEL.ROI_HEADS, cfg.MODEL.RETINANET):

@@ -47,7 +47,7 @@ class SceneModel:
 
     def _detect_in_file(self, item: Item) -> Item:
         with open_image(Path(item["file_name"]), self.detector.settings.rendering) as image:
-            resampling = own_resampling(image, self.detector.settings.resolutions)
+            resampling = own_resampling(image, self.detector.settings)
             result = self.detector(image, resampling=resampling, area=item.get("labelled_area"), keep_proposals=True)
         instances = as_instances(result.detections, image.width, image.height)
         return {"instances": instances, "tile_proposals": result.tile_proposals}

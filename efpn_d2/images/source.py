@@ -62,6 +62,13 @@ class ImageSource(ABC):
     def read(self, window: Box, size: Size) -> np.ndarray:
         """The pixels of `window`, resized to `size`: (height, width, bands)."""
 
+    def read_sharply(self, window: Window, size: Size) -> np.ndarray:
+        """`read`, but with less blur where it enlarges."""
+        own_size = window[2] - window[0], window[3] - window[1]
+        if math.prod(size) <= math.prod(own_size):
+            return self.read(window, size)
+        return through_pillow(self.read(window, own_size), lambda image: image.resize(size, Image.Resampling.LANCZOS))
+
     @property
     def stretch(self) -> Stretch | None:
         """What brings its values to 8 bits; None if they have 8 already."""

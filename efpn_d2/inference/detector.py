@@ -78,7 +78,7 @@ class ImageDetector:
         shared: SharedScene | None = None,
     ) -> Prediction:
         if self.resolution is None:
-            resampling = default_resampling(source, self.settings.resolutions, place)
+            resampling = default_resampling(source, self.settings, place)
         else:
             resampling = asked_resampling(source, self.resolution, place)
         found, _ = self._scenes(source, resampling=resampling, area=area, on_progress=on_progress, shared=shared)

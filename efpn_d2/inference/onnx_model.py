@@ -10,6 +10,7 @@ import numpy as np
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.errors import UserError
 from efpn_d2.core.locked_keys import refuse_changes_to_model
+from efpn_d2.core.migrations import NEWER_KEYS
 from efpn_d2.core.settings import Settings, same, stored_settings, typed
 from efpn_d2.inference.graphs import Graph, ModelFile
 from efpn_d2.inference.onnx_session import open_session
@@ -25,15 +26,6 @@ _FIXED_IN_THE_GRAPH = ("MODEL.", "TEST.DETECTIONS_PER_IMAGE", "EFPN.PRECISION")
 _FREE_OF_THE_GRAPH = ("MODEL.DEVICE", MIN_SCORE_KEY, _ORIENTED_NMS_KEY)
 _MOST_TILES_AT_ONCE = 32
 _TILES_WORTH_A_SESSION = 24  # opening a second one takes as long as several tiles do
-# Older exports lack these.
-_NEWER_KEYS: dict[str, Any] = {
-    "EFPN.VALUE_RANGE": [],
-    "EFPN.ORIENTED": False,
-    "EFPN.RESOLUTION": [],
-    "EFPN.TEST.DISCOUNT_PARTS": False,
-    "EFPN.TEST.FITTED_SCALES": [],
-    "EFPN.TEST.THRESHOLDS": [],
-}
 
 
 def graph_inputs(tile: np.ndarray, min_score: float) -> dict[str, np.ndarray]:
@@ -46,7 +38,7 @@ def output_names(oriented: bool) -> tuple[str, ...]:
 
 def graph_follows(file: ModelFile, changes: Settings) -> bool:
     """Whether the graphs in a model file can do as the `changes` ask, their precision aside."""
-    stored = stored_settings(file.metadata, str(file.path)) or {}
+    stored = NEWER_KEYS | (stored_settings(file.metadata, str(file.path)) or {})
     changes = {key: value for key, value in changes.items() if key != "EFPN.PRECISION"}
     return changes.keys() <= stored.keys() and not _fixed_in_graph(stored, typed(changes, stored, "Command line"))
 
@@ -79,7 +71,7 @@ class OnnxTileModel:
         stored = stored_settings(metadata, graph.source)
         if stored is None:
             raise UserError(f"{graph.source} was not written by `efpn export`.")
-        stored = _NEWER_KEYS | stored | {"EFPN.PRECISION": precision}
+        stored = NEWER_KEYS | stored | {"EFPN.PRECISION": precision}
         changes = typed(changes, stored, "Command line")
         refuse_changes_to_model(stored, changes, graph.source)
         if fixed := _fixed_in_graph(stored, changes):

@@ -2,35 +2,36 @@
 
 import logging
 import math
-from collections.abc import Sequence
 
 from efpn_d2.core.errors import UserError
 from efpn_d2.images.geography import metres_per_pixel
 from efpn_d2.images.resolution import AS_IT_IS, resampling_into
 from efpn_d2.images.source import ImageSource
 from efpn_d2.inference.prediction import require_georeference
+from efpn_d2.inference.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
-_MOST_ENLARGING = 4
+_FAR_TOO_COARSE = 4  # times the model's coarsest pixels
 
 
-def own_resampling(image: ImageSource, resolutions: Sequence[float]) -> tuple[float, float]:
-    """To the model's `resolutions`, where both are known."""
-    if not (any(resolutions) and image.georeference and image.georeference.has_metres):
+def own_resampling(image: ImageSource, settings: ModelSettings) -> tuple[float, float]:
+    """To the model's resolution, where both are known."""
+    if not (any(settings.resolutions) and image.georeference and image.georeference.has_metres):
         return AS_IT_IS
-    return resampling_into(metres_per_pixel(image.georeference, image.width, image.height), resolutions)
+    metres = metres_per_pixel(image.georeference, image.width, image.height)
+    return resampling_into(metres, settings.resolutions, settings.enlarging)
 
 
-def default_resampling(image: ImageSource, resolutions: Sequence[float], name: object) -> tuple[float, float]:
+def default_resampling(image: ImageSource, settings: ModelSettings, name: object) -> tuple[float, float]:
     """`own_resampling`, which is logged. An image far too coarse to hold the model's objects is refused."""
-    zoom = own_resampling(image, resolutions)
+    zoom = own_resampling(image, settings)
     if zoom == AS_IT_IS:
         return zoom
     assert image.georeference is not None
     own = math.sqrt(math.prod(metres_per_pixel(image.georeference, image.width, image.height)))
-    if own > _MOST_ENLARGING * max(resolutions):
-        known = " to ".join(f"{end:g}" for end in resolutions)
+    if own > _FAR_TOO_COARSE * max(settings.resolutions):
+        known = " to ".join(f"{end:g}" for end in settings.resolutions)
         raise UserError(
             f"{name} has pixels of {own:.3g} m, far too coarse for a model of {known} m. To insist, give --resolution."
         )

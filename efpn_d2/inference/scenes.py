@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from efpn_d2.core.affine import Flips
+from efpn_d2.core.affine import Flips, Size, Window
 from efpn_d2.core.areas import Area, holds_centres
 from efpn_d2.core.detections import Detections
 from efpn_d2.core.geometry import area as box_area
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _LIKELY_SCORE = 0.3
 OnProgress = Callable[[int, int], None]
+_Read = Callable[[Window, Size], np.ndarray]
 
 
 class TileResult(NamedTuple):
@@ -108,7 +109,10 @@ class SceneDetector:
         """
         tiles = plan_tiles(self.settings, image.width, image.height, resampling, area)
         sightings = _Sightings(self.settings.size_ranges, resampling)
-        self._look(image, shared.own_part(tiles) if shared else tiles, sightings, keep_proposals, on_progress)
+        # A model that learnt from enlarged scenes does best with the blur that they had, so this is not for all.
+        is_enlarged_by_choice = self.settings.enlarging > 1 and max(resampling) > 1
+        read = image.read_sharply if is_enlarged_by_choice else image.read
+        self._look(read, shared.own_part(tiles) if shared else tiles, sightings, keep_proposals, on_progress)
         parts = shared.gather(sightings) if shared else [sightings]
         # In an order of their own, so that equal scores fall the same way with any number of ranks.
         seen = sorted((pair for part in parts for pair in zip(part.tiles, part.found)), key=lambda pair: pair[0])
@@ -125,7 +129,7 @@ class SceneDetector:
 
     def _look(
         self,
-        image: ImageSource,
+        read: _Read,
         pending: list[Tile],
         sightings: _Sightings,
         keep_proposals: bool,
@@ -134,7 +138,7 @@ class SceneDetector:
         done, total, overfull = 0, len(pending), 0
         while pending:
             smaller: list[Tile] = []
-            for passed, tiles, pixels in self._read_ahead(image, pending):
+            for passed, tiles, pixels in self._read_ahead(read, pending):
                 for tile, results in zip(tiles, self._detect(pixels)):
                     crowded = any(map(self._is_crowded, results.values()))
                     if crowded and (parts := self.settings.tiling.split(tile)):
@@ -165,11 +169,11 @@ class SceneDetector:
     def _is_crowded(self, result: TileResult) -> bool:
         return bool((result.detections.scores >= _LIKELY_SCORE).sum() >= self.settings.capacity)
 
-    def _read_ahead(self, image: ImageSource, tiles: list[Tile]) -> Iterator[tuple[int, list[Tile], list[np.ndarray]]]:
+    def _read_ahead(self, read: _Read, tiles: list[Tile]) -> Iterator[tuple[int, list[Tile], list[np.ndarray]]]:
         """Yield (the size of a batch, its tiles that show anything, their pixels) while the next is read."""
 
-        def read(batch: list[Tile]) -> tuple[int, list[Tile], list[np.ndarray]]:
-            pixels = {tile: image.read(tile.window, tile.size) for tile in batch}
+        def read_batch(batch: list[Tile]) -> tuple[int, list[Tile], list[np.ndarray]]:
+            pixels = {tile: read(tile.window, tile.size) for tile in batch}
             shown = [tile for tile in batch if not is_blank(pixels[tile])]
             return len(batch), shown, [pixels[tile] for tile in shown]
 
@@ -178,9 +182,9 @@ class SceneDetector:
         size = self.model.batch_size
         first, *others = (run[start : start + size] for run in runs for start in range(0, len(run), size))
         with ThreadPoolExecutor(1) as reader:
-            upcoming = reader.submit(read, first)
+            upcoming = reader.submit(read_batch, first)
             for batch in others:
-                ready, upcoming = upcoming.result(), reader.submit(read, batch)
+                ready, upcoming = upcoming.result(), reader.submit(read_batch, batch)
                 yield ready
             yield upcoming.result()
 

@@ -34,6 +34,7 @@ class ModelSettings:
     thresholds: tuple[float, ...] = ()  # for each class, if any were chosen
     discount_parts: bool = False
     resolutions: tuple[float, ...] = ()  # EFPN.RESOLUTION
+    enlarging: float = 1.0  # EFPN.TEST.ENLARGING
 
     @property
     def class_thresholds(self) -> np.ndarray:
@@ -67,6 +68,7 @@ class ModelSettings:
             tuple(keys["EFPN.TEST.THRESHOLDS"]),
             keys["EFPN.TEST.DISCOUNT_PARTS"],
             tuple(keys["EFPN.RESOLUTION"]),
+            keys["EFPN.TEST.ENLARGING"],
         )
 
 
@@ -96,6 +98,7 @@ def check_prediction_keys(keys: Settings) -> None:
         "EFPN.TEST.SCALES": Rule(
             "numbers above 0 and up to 16", lambda scales: all_numbers(scales) and max(scales, default=0) <= 16
         ),
+        "EFPN.TEST.ENLARGING": between(1, 16),
         "EFPN.TEST.FITTED_SCALES": Rule("numbers above 0", all_numbers),
         "EFPN.TEST.THRESHOLDS": Rule(
             "scores from 0 to 1", lambda scores: all_numbers(scores, -math.inf) and all(0 <= s <= 1 for s in scores)

@@ -51,7 +51,7 @@ def calibration_tiles(dataset: Dataset, settings: ModelSettings) -> Iterator[np.
     for scene in track(scenes, "Calibrating int8", len(scenes)):
         assert scene.image is not None
         with open_image(scene.image, settings.rendering) as image:
-            resampling = own_resampling(image, settings.resolutions)
+            resampling = own_resampling(image, settings)
             tiles = plan_tiles(settings, image.width, image.height, resampling, scene.area)
             windows = np.array([tile.window for tile in tiles], float).reshape(-1, 4)
             has_objects = np.isin(np.arange(len(tiles)), touching_pairs(windows, scene.labels.boxes)[0])
