@@ -28,12 +28,12 @@ def as_geotiffs(dataset: Dataset, own_metres: Mapping[str, float], metres: float
     scenes = []
     for scene in dataset.scenes:
         zoom = own_metres[scene.name] / metres
-        small = replace(resized(scene, (zoom, zoom)), image=folder / f"{Path(scene.name).name}.tif")
+        small, path = resized(scene, (zoom, zoom)), folder / f"{Path(scene.name).name}.tif"
         size = small.width, small.height
         picture = Image.open(str(scene.image)).convert("RGB").resize(size, Image.Resampling.BICUBIC)
-        with open_raster(small.image, "w", "GTiff", *size, 3, **utm_bytes(metres)) as file:
+        with open_raster(path, "w", "GTiff", *size, 3, **utm_bytes(metres)) as file:
             file.write(np.asarray(picture).transpose(2, 0, 1))
-        scenes.append(small)
+        scenes.append(replace(small, image=path))
     return replace(dataset, scenes=scenes)
 
 

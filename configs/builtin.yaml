@@ -25,6 +25,8 @@ SOLVER:
 EFPN:
   RESOLUTION: [0.3, 2.0]  # metres. The training images have no georeference to say so
   UPRIGHT_CLASSES: [airplane, storage-tank, baseball-diamond]  # too few of their labels have an angle
+  TILES:
+    OVERLAP: 96  # a larger object on a seam is whole at a coarser scale, or is joined from its pieces
   CROPS:
     ZOOM: [1.4, 1.4]  # the finest scale. The mix has a range for each dataset
   AUGMENT:

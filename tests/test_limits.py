@@ -68,11 +68,11 @@ def test_an_onnx_export_keeps_more_proposals_in_a_crowd_too(trained_run, tanks, 
 def test_the_built_in_model_takes_its_recipes_tiles_and_enlarging_unless_told_otherwise(precision):
     def taken(*overrides):
         settings = Detector(overrides=["EFPN.PRECISION", precision, *overrides]).settings
-        return settings.tiling.size, settings.enlarging
+        return settings.tiling.size, settings.tiling.overlap, settings.enlarging
 
     for cfg in (load_config("builtin.yaml"), load_config(SHIPPED_MODEL)):
-        assert taken() == (cfg.EFPN.TILES.SIZE, cfg.EFPN.TEST.ENLARGING)
-    assert taken("EFPN.TILES.SIZE", 640, "EFPN.TEST.ENLARGING", 1) == (640, 1)
+        assert taken() == (cfg.EFPN.TILES.SIZE, cfg.EFPN.TILES.OVERLAP, cfg.EFPN.TEST.ENLARGING)
+    assert taken("EFPN.TILES.SIZE", 640, "EFPN.TILES.OVERLAP", 50, "EFPN.TEST.ENLARGING", 1) == (640, 50, 1)
 
 
 def test_a_setting_that_is_newer_than_a_model_file_keeps_it_in_int8():

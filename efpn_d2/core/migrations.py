@@ -17,7 +17,7 @@ NEWER_KEYS: dict[str, Any] = {
 
 # The built-in model's file is too large to commit again for a setting. Here configs/builtin.yaml is newer than it.
 _BUILT_IN_DIGEST = "8b3d3f40401048e6fbdf247b"
-_BUILT_IN_REVISIONS = {"EFPN.TILES.SIZE": 1536, "EFPN.TEST.ENLARGING": 3.0}
+_BUILT_IN_REVISIONS = {"EFPN.TILES.SIZE": 1536, "EFPN.TILES.OVERLAP": 96, "EFPN.TEST.ENLARGING": 3.0}
 
 
 def revisions_of(config_text: str) -> dict[str, Any]:
