@@ -18,7 +18,8 @@ from efpn_d2.modeling.hardware import pick_dtype, precision_name
 EFPN = shutil.which("efpn", path=Path(sys.executable).parent) or "efpn"
 _CHECKOUT = Path(__file__).parent.parent
 _SCENES, _SIDE = 8, 6000
-_SMALL_TILES = "--set", "EFPN.TILES.SIZE", "1024"
+_GEOTIFFS = (1000, 0.5), (6000, 0.3)  # pixels, and metres: the first is enlarged, and the second is not
+_SMALL_TILES = "--set", "EFPN.TILES.SIZE", "1024", "--set", "EFPN.TILES.OVERLAP", "200"
 
 
 def rows(setting: Setting) -> Iterator[Row]:
@@ -35,7 +36,7 @@ def rows(setting: Setting) -> Iterator[Row]:
 
     plain, megabytes = _install_plain(setting.scratch)
     Image.fromarray(mosaic(1000)[0]).save(setting.scratch / "small.jpg")
-    geotiffs = (write_geotiff(setting.scratch / f"{side}.tif", side) for side in (1000, 6000))
+    geotiffs = (write_geotiff(setting.scratch / f"{side}px_{metres}m.tif", side, metres) for side, metres in _GEOTIFFS)
     in_pytorch = "--device", "cpu", "--set", "EFPN.PRECISION", precision_name(pick_dtype("auto", torch.device("cpu")))
     for image in (setting.scratch / "small.jpg", *geotiffs):
         arguments = "predict", str(image), "--out", str(out)
@@ -43,7 +44,7 @@ def rows(setting: Setting) -> Iterator[Row]:
         costs = in_turns(*((_run, command, out) for command in commands), rounds=5)
         ours, with_pytorch, small_tiles = (cost._replace(peak_mb=0) for cost in costs)
         yield Row(f"efpn predict {image.name}, plain install of {megabytes:.0f} MB", "with PyTorch", ours, with_pytorch)
-        yield Row("", "with tiles of 1,024 px", ours, small_tiles)
+        yield Row("", "with DOTA's usual tiles", ours, small_tiles)
 
 
 def _install_plain(scratch: Path) -> tuple[str, float]:
