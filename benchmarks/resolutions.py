@@ -18,7 +18,7 @@ from efpn_d2.evaluation.thresholds import JudgedDetections
 from efpn_d2.formats.catalog import open_dataset
 from efpn_d2.images.raster import open_raster
 
-_METRES = (0.5, 0.75, 1.0, 2.0)
+_METRES = (0.5, 0.75, 1.0, 2.0, 4.0)
 _NWPU_METRES = 0.4  # about, by its sports grounds. Its scenes of vehicles are far finer, and are left out
 _DEPOT_METRES = {"P0005": 0.120, "P1888": 0.266}  # as their label files say
 
