@@ -94,7 +94,7 @@ def test_a_stored_model_finds_what_it_found(stored, name):
 def test_a_stored_run_resumes_with_its_weights_and_its_momentum(stored, efpn):
     """Releases draw other anchors and RoIs, so the last steps are alike only through the optimizer's state."""
     copy_as_if_stopped(stored)
-    status, output = efpn("train", "--config-file", "run/config.yaml", "--resume")
+    status, output = efpn("train", "--config-file", "run/config.yaml", "--resume", "EFPN.TEST.INT8", False)
     assert status == 0 and "at step 38" in output, output
     ours, theirs = (read_weights(folder / "run/model.safetensors").tensors for folder in (Path(), stored))
     statistics = [name for name in ours if "running_" in name]  # which are now averaged as the weights are
